@@ -1,0 +1,251 @@
+# Written by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: modelrollouts.enginefleet.io
+spec:
+  group: enginefleet.io
+  scope: Namespaced
+  names:
+    kind: ModelRollout
+    plural: modelrollouts
+    singular: modelrollout
+    shortNames:
+    - rollout
+    categories:
+    - enginefleet-all
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Fleet
+      type: string
+      jsonPath: .spec.fleet
+    - name: Wanted
+      type: integer
+      jsonPath: .spec.version
+    - name: Serving
+      type: integer
+      jsonPath: .status.version
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    selectableFields:
+    - jsonPath: .spec.fleet
+    schema:
+      openAPIV3Schema:
+        description: The version of the weights that a fleet should serve. There is one per fleet, edited in place.
+        required:
+        - spec
+        type: object
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            required:
+            - fleet
+            - version
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .source
+              message: is required
+              rule: has(self.source) || has(self.published)
+            - fieldPath: .source
+              message: cannot be set on a rollout that a trainer published; delete that rollout first
+              rule: '!(has(self.source) && has(self.published))'
+            description: The version wanted.
+            properties:
+              fleet:
+                description: The EngineFleet to update, in the same namespace.
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed
+                  rule: self == oldSelf
+              version:
+                description: The number that replies will carry. The fleet's own `model.source` is version 0.
+                minimum: 0
+                type: integer
+                format: int64
+              source:
+                maxLength: 1024
+                type: string
+                x-kubernetes-validations:
+                - message: must be hf://ORG/MODEL, hf://ORG/MODEL@REVISION or file:///ABSOLUTE/PATH
+                  rule: self.matches('^(hf://[\\w.-]+(/[\\w.-]+)?(@[\\w./-]+)?|file:///[^[:cntrl:]]+)$')
+                description: 'The checkpoint: `hf://ORG/MODEL[@REVISION]` or `file:///PATH`. Absent when a trainer
+                  published it.'
+              published:
+                required:
+                - id
+                - trainer
+                - digest
+                type: object
+                description: Written by the gateway when a trainer publishes. Leave it out of manifests.
+                properties:
+                  id:
+                    description: Identifies one call of `publish`, so that repeating it is harmless.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                  trainer:
+                    description: Identifies the client that published.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                  digest:
+                    description: The content digest of the published checkpoint.
+                    pattern: ^[0-9a-f]{32}$
+                    type: string
+                  rewind:
+                    description: Whether the trainer went back to an earlier step.
+                    type: boolean
+                    default: false
+              strategy:
+                type: object
+                description: How the version spreads over the engines.
+                default:
+                  type: AllAtOnce
+                properties:
+                  type:
+                    description: '`AllAtOnce` stages the version on every engine and then commits it on all of them.'
+                    type: string
+                    enum:
+                    - AllAtOnce
+                    default: AllAtOnce
+          status:
+            type: object
+            description: What the operator last saw.
+            default:
+              observedGeneration: -1
+            properties:
+              observedGeneration:
+                description: The generation that this status describes; -1 until the operator has seen the object.
+                type: integer
+                default: -1
+                format: int64
+              conditions:
+                description: '`Ready`, `Reconciling` and `Stalled`.'
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      description: 'Ready: the spec is met. Reconciling: work goes on. Stalled: it needs a person.'
+                      enum:
+                      - Ready
+                      - Reconciling
+                      - Stalled
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                    reason:
+                      description: The cause, as one word.
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation that the condition describes.
+                      type: integer
+                      format: int64
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      type: string
+                type: array
+              version:
+                type: integer
+                description: The version that the fleet serves.
+                format: int64
+              history:
+                description: The last ten revisions that the fleet served, newest first.
+                items:
+                  description: One activation of a version.
+                  required:
+                  - version
+                  - origin
+                  - serial
+                  type: object
+                  properties:
+                    version:
+                      description: The user's number for these weights.
+                      minimum: 0
+                      type: integer
+                      format: int64
+                    origin:
+                      description: 'Who asked: the fleet''s `model.source`, a declared rollout, or a trainer.'
+                      enum:
+                      - fleet
+                      - rollout
+                      - trainer
+                      type: string
+                    source:
+                      type: string
+                      description: Where the checkpoint lies, unless a trainer published it.
+                    published:
+                      required:
+                      - id
+                      - trainer
+                      - digest
+                      type: object
+                      description: The publish that brought it.
+                      properties:
+                        id:
+                          description: Identifies one call of `publish`, so that repeating it is harmless.
+                          maxLength: 64
+                          minLength: 1
+                          type: string
+                        trainer:
+                          description: Identifies the client that published.
+                          maxLength: 64
+                          minLength: 1
+                          type: string
+                        digest:
+                          description: The content digest of the published checkpoint.
+                          pattern: ^[0-9a-f]{32}$
+                          type: string
+                        rewind:
+                          description: Whether the trainer went back to an earlier step.
+                          type: boolean
+                          default: false
+                    serial:
+                      description: Rises with every activation and is never reused, although version numbers may
+                        be.
+                      type: integer
+                      format: int64
+                    digest:
+                      pattern: ^[0-9a-f]{32}$
+                      type: string
+                      description: The content digest of the whole checkpoint, once an engine has fetched it.
+                    pinnedSource:
+                      type: string
+                      description: 'The source as it was resolved: a hub branch becomes its commit.'
+                    stallMilliseconds:
+                      type: integer
+                      description: The longest that an engine stood still for this activation.
+                      format: int64
+                type: array

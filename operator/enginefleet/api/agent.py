@@ -1,0 +1,128 @@
+"""The agent protocol: the operator sets a goal, and the agent reports its state."""
+
+from enginefleet.api.base import Model
+from enginefleet.api.errors import Failure
+from enginefleet.api.fleet import Device, Dtype, EngineType, Sync
+from enginefleet.api.group import Rendezvous
+from enginefleet.api.revision import Revision, Stamp
+
+# Pods outlive operator upgrades. Add fields with defaults; anything else needs a new prefix beside this one.
+_PREFIX = "/agent/v1"
+GOAL_PATH = f"{_PREFIX}/goal"
+STATE_PATH = f"{_PREFIX}/state"
+TEMPLATE_PATH = f"{_PREFIX}/templates/{{digest}}"
+CHECKPOINT_PATH = f"{_PREFIX}/checkpoints/{{digest}}"
+
+MIN_SERIAL_HEADER = "Enginefleet-Min-Serial"
+
+HEARTBEAT_SECONDS = 5.0
+"""A request for the state is answered after this long even if nothing changed."""
+LEASE_SECONDS = 2.0
+"""How long a gateway may rely on the floor that it last confirmed."""
+DRAIN_SECONDS = 300
+"""How long a pod that is being deleted goes on with its running requests."""
+
+
+class EngineConfig(Model):
+    """How to run the engine. Fixed for the life of a pod."""
+
+    model_name: str
+    type: EngineType
+    device: Device = "gpu"
+    dtype: Dtype = "auto"
+    max_model_len: int | None = None
+    tensor_parallel: int = 1
+
+
+class Epoch(Model):
+    """One formation of a weight group."""
+
+    key: str
+    trainer: str | None
+    rendezvous: Rendezvous
+    world_size: int
+
+
+class Delivery(Model):
+    """A revision and the ways to get it, besides its own source."""
+
+    revision: Revision
+    peers: tuple[str, ...] = ()
+    epoch: Epoch | None = None
+    rank_offset: int = 0
+    upload: bool = False
+    """Nobody has it and there is no group to send it in: ask the trainer for it."""
+
+
+class Goal(Model):
+    id: str | None = None
+    """The operator's fingerprint of the rest. An agent of an older release could not compute the same."""
+    serial: int = 0
+    """The last serial that the fleet gave out. A goal that arrives late has a lower one, and is refused."""
+    serve: Delivery | None = None
+    stage: Delivery | None = None
+    fallback: str | None = None
+    """A digest to hold on to, in case the revision to serve is rejected."""
+    floor: int = 0
+    sync: Sync = Sync()
+
+
+class Staged(Model):
+    serial: int
+    digest: str
+    pinned_source: str | None = None
+    needs_restart: bool = False
+
+
+class Setback(Model):
+    """Why an agent cannot stage or load a revision."""
+
+    serial: int
+    failure: Failure
+    loading: bool = False
+    tried_peers: bool = False
+
+
+class Need(Model):
+    """Weights that only the trainer can send: in the epoch if there is one, else by upload."""
+
+    digest: str
+    epoch: Epoch | None = None
+
+
+class BrokenEpoch(Model):
+    key: str
+    failure: Failure
+
+
+class AgentState(Model):
+    run: str = ""
+    """Identifies this run of the agent."""
+    sequence: int = 0
+    """Rises with every change within a run."""
+    goal: str | None = None
+    """The id of the goal being followed."""
+    wanted: int = 0
+    """The serial that this goal says to serve."""
+    floor: int = 0
+    incarnation: str | None = None
+    """Identifies the engine process, once it is up."""
+    ranks: int = 0
+    live: Stamp | None = None
+    stall_milliseconds: int | None = None
+    serving: bool = False
+    draining: bool = False
+    holds: tuple[str, ...] = ()
+    staged: tuple[Staged, ...] = ()
+    setbacks: tuple[Setback, ...] = ()
+    needs: tuple[Need, ...] = ()
+    broken: BrokenEpoch | None = None
+
+    def staged_for(self, serial: int) -> Staged | None:
+        return next((staged for staged in self.staged if staged.serial == serial), None)
+
+    def setback_for(self, serial: int) -> Setback | None:
+        return next((setback for setback in self.setbacks if setback.serial == serial), None)
+
+    def serves(self, serial: int) -> bool:
+        return self.serving and self.live is not None and self.live.serial == serial

@@ -1,0 +1,129 @@
+"""What all resources and messages have in common."""
+
+from typing import Any, ClassVar, Literal, NamedTuple, Self
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
+from pydantic.alias_generators import to_camel
+
+GROUP = "enginefleet.io"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+MAX_INT64 = 2**63 - 1
+
+Json = dict[str, Any]
+
+
+class Model(BaseModel):
+    """An immutable value with camelCase JSON. Unknown fields are ignored, so that releases can mix."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        frozen=True,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def replace(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+    def fingerprint(self) -> str:
+        """A hash of the fields that were chosen: a field added later, with a default, does not alter it."""
+        return xxhash.xxh3_64_hexdigest(self.model_dump_json(exclude_defaults=True).encode())
+
+
+def describe(error: ValidationError) -> str:
+    """The first few problems, each with its field and without the input, which may be huge."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+        for problem in error.errors(include_input=False)[:3]
+    )
+
+
+def rule(expression: str, message: str, *, field: str | None = None) -> JsonValue:
+    """A CEL rule for the API server. `field` is the child that the refusal should name."""
+    named: dict[str, JsonValue] = {"fieldPath": f".{field}"} if field else {}
+    return {"rule": expression, "message": message, **named}
+
+
+def checked(*rules: JsonValue) -> dict[str, JsonValue]:
+    return {"x-kubernetes-validations": list(rules)}
+
+
+class Condition(Model):
+    type: Literal["Ready", "Reconciling", "Stalled"]
+    """Ready: the spec is met. Reconciling: work goes on. Stalled: it needs a person."""
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause, as one word."""
+    message: str
+    """The cause, for people."""
+    observed_generation: int
+    """The generation that the condition describes."""
+    last_transition_time: str
+    """When `status` last changed."""
+
+
+class Status(Model):
+    observed_generation: int = -1
+    """The generation that this status describes; -1 until the operator has seen the object."""
+    conditions: tuple[Condition, ...] = ()
+    """`Ready`, `Reconciling` and `Stalled`."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+
+class Owner(Model):
+    api_version: str
+    kind: str
+    name: str
+    uid: str
+    controller: bool = True
+
+
+class Metadata(Model):
+    name: str
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 1
+    resource_version: str = ""
+    creation_timestamp: str = ""
+    deletion_timestamp: str | None = None
+    owner_references: tuple[Owner, ...] = ()
+
+
+class Column(NamedTuple):
+    name: str
+    type: str
+    path: str
+
+
+class Resource(Model):
+    plural: ClassVar[str]
+    short_name: ClassVar[str]
+    columns: ClassVar[tuple[Column, ...]]
+
+    metadata: Metadata
+
+    def as_owner(self) -> Owner:
+        meta = self.metadata
+        return Owner(api_version=API_VERSION, kind=type(self).__name__, name=meta.name, uid=meta.uid)
+
+    def owns(self, body: Json) -> bool:
+        return any(owner["uid"] == self.metadata.uid for owner in body["metadata"].get("ownerReferences", ()))
+
+    def is_owned_by(self, other: "Resource") -> bool:
+        return any(owner.uid == other.metadata.uid for owner in self.metadata.owner_references)
+
+    def is_left_from_earlier(self, other: "Resource") -> bool:
+        """Whether a deleted namesake of `other` owns this, and garbage collection has yet to remove it."""
+        owners = (owner for owner in self.metadata.owner_references if owner.kind == type(other).__name__)
+        return any(owner.uid != other.metadata.uid for owner in owners)

@@ -1,0 +1,100 @@
+"""CustomResourceDefinitions, derived from the models."""
+
+from typing import Any
+
+from enginefleet.api.base import GROUP, VERSION, Column, Json, Resource
+from enginefleet.api.fleet import EngineFleet
+from enginefleet.api.group import WeightGroup
+from enginefleet.api.rollout import ModelRollout
+
+RESOURCES: tuple[type[Resource], ...] = (EngineFleet, ModelRollout, WeightGroup)
+
+_READY = '.status.conditions[?(@.type=="Ready")]'
+_COMMON_COLUMNS = (
+    Column("Ready", "string", f"{_READY}.status"),
+    Column("Reason", "string", f"{_READY}.reason"),
+    Column("Age", "date", ".metadata.creationTimestamp"),
+)
+_SCALE = {
+    "specReplicasPath": ".spec.replicas",
+    "statusReplicasPath": ".status.replicas",
+    "labelSelectorPath": ".status.selector",
+}
+
+
+def definition(resource: type[Resource]) -> Json:
+    kind = resource.__name__
+    version: Json = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            {"name": column.name, "type": column.type, "jsonPath": column.path}
+            for column in resource.columns + _COMMON_COLUMNS
+        ],
+    }
+    if resource is EngineFleet:
+        version["subresources"]["scale"] = _SCALE
+    else:
+        version["selectableFields"] = [{"jsonPath": ".spec.fleet"}]
+    version["schema"] = {"openAPIV3Schema": schema(resource)}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{resource.plural}.{GROUP}"},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {
+                "kind": kind,
+                "plural": resource.plural,
+                "singular": kind.lower(),
+                "shortNames": [resource.short_name],
+                "categories": ["enginefleet-all"],
+            },
+            "versions": [version],
+        },
+    }
+
+
+def schema(resource: type[Resource]) -> Json:
+    source = resource.model_json_schema()
+    root = _structural(source, source.pop("$defs"))
+    root["properties"] = {
+        "apiVersion": {"type": "string"},
+        "kind": {"type": "string"},
+        "metadata": {"type": "object"},
+        "spec": root["properties"]["spec"],
+        "status": root["properties"]["status"],
+    }
+    return root | {"required": ["spec"]}
+
+
+def _structural(node: Json, definitions: dict[str, Json]) -> Json:
+    """Rewrite JSON Schema in the subset that Kubernetes takes: no references, unions or nulls."""
+    node = dict(node)
+    if "anyOf" in node:
+        (only,) = (choice for choice in node.pop("anyOf") if choice.get("type") != "null")
+        node = only | node
+    if "$ref" in node:
+        node = definitions[node.pop("$ref").rpartition("/")[2]] | node
+    node.pop("title", None)
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    default: Any = node.pop("default", None)
+    if isinstance(default, dict):
+        node["default"] = {key: value for key, value in default.items() if isinstance(value, int | str)}
+    elif default not in (None, []):
+        node["default"] = default
+    if node["type"] == "integer":
+        node["format"] = "int64"
+        # Kubernetes reads bounds as floats, which cannot hold this one; the format enforces it.
+        if node.get("maximum", 0) >= 2**53:
+            del node["maximum"]
+    if "items" in node:
+        node["items"] = _structural(node["items"], definitions)
+    if "properties" in node:
+        children = node.pop("properties").items()
+        node["properties"] = {name: _structural(child, definitions) for name, child in children}
+    return node

@@ -1,0 +1,160 @@
+"""Every failure that a fleet reports. The same type is raised on both sides of a connection."""
+
+from typing import ClassVar
+
+from enginefleet.api.base import Json, Model
+
+MAX_MESSAGE = 2000
+
+
+class Failure(Model):
+    reason: str
+    """The cause, as one word."""
+    message: str
+    """The cause, for people."""
+
+    def to_error(self) -> "FleetError":
+        kinds = {kind.code(): kind for kind in FleetError.__subclasses__()}
+        return kinds.get(self.reason, FleetError)(self.message)
+
+
+class FleetError(Exception):
+    """The base of all errors."""
+
+    status: ClassVar[int] = 500
+
+    @classmethod
+    def code(cls) -> str:
+        return cls.__name__.removesuffix("Error")
+
+    def to_failure(self) -> Failure:
+        return Failure(reason=self.code(), message=str(self)[:MAX_MESSAGE])
+
+    def to_json(self) -> Json:
+        """The body of an HTTP error, in the shape that OpenAI clients read."""
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code()}}
+
+
+class InvalidRequestError(FleetError):
+    """The request is malformed, or the engine refused it."""
+
+    status = 400
+
+
+class UnauthorizedError(FleetError):
+    """The token is missing or is not this fleet's."""
+
+    status = 401
+
+
+class ForbiddenError(FleetError):
+    """The token does not allow this route."""
+
+    status = 403
+
+
+class NotFoundError(FleetError):
+    """There is no such fleet, model or route."""
+
+    status = 404
+
+
+class TooLargeError(FleetError):
+    """The request is over the size limit."""
+
+    status = 413
+
+
+class GenerationAbortedError(FleetError):
+    """A rewind, or an update with `inFlight: abort`, ended the request."""
+
+    status = 410
+
+
+class UnavailableError(FleetError):
+    """The gateway or an engine could not be reached, or none could take the request in time."""
+
+    status = 503
+
+
+class DeadlineExceededError(FleetError):
+    """The operation did not end in time."""
+
+    status = 504
+
+
+class EngineFailedError(FleetError):
+    """An engine failed to start, died or stopped answering."""
+
+    status = 502
+
+
+class UnsupportedEngineError(FleetError):
+    """The image holds an engine version that this release cannot drive."""
+
+
+class SourceUnavailableError(FleetError):
+    """The source does not exist or cannot be read."""
+
+    status = 422
+
+
+class CorruptCheckpointError(FleetError):
+    """The checkpoint is incomplete or damaged."""
+
+    status = 422
+
+
+class IncompatibleCheckpointError(FleetError):
+    """The checkpoint is of another architecture or shape than the one being served."""
+
+    status = 422
+
+
+class InvalidWeightsError(FleetError):
+    """A published tensor is missing, unknown, misshapen or not finite."""
+
+    status = 422
+
+
+class WeightsUnavailableError(FleetError):
+    """No engine holds a published version, and its trainer has not sent it."""
+
+    status = 503
+
+
+class DiskFullError(FleetError):
+    """An engine pod has no room for the checkpoint."""
+
+    status = 507
+
+
+class LoadFailedError(FleetError):
+    """An engine refused weights that were staged without fault."""
+
+    status = 422
+
+
+class GroupFailedError(FleetError):
+    """The weight group could not form, or its broadcast broke off."""
+
+    status = 502
+
+
+class PublishRefusedError(FleetError):
+    """The fleet takes no publishes: see its sync method and who owns its rollout."""
+
+    status = 409
+
+
+class VersionConflictError(FleetError):
+    """The version does not go forward, and no rewind was asked for."""
+
+    status = 409
+
+
+class TrainerFencedError(FleetError):
+    """Another trainer has taken the fleet over."""
+
+    status = 409

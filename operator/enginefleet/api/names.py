@@ -1,0 +1,70 @@
+"""The names, labels, ports and variables by which the parts of a fleet find each other."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import xxhash
+
+from enginefleet.api.base import GROUP
+
+FLEET_LABEL = f"{GROUP}/fleet"
+ENGINE_LABEL = f"{GROUP}/engine"
+NODE_RANK_LABEL = f"{GROUP}/node-rank"
+GATEWAY_LABEL = f"{GROUP}/gateway"
+TEMPLATE_ANNOTATION = f"{GROUP}/template"
+MANAGED_BY = {"app.kubernetes.io/managed-by": "enginefleet"}
+
+AGENT_PORT = 8471
+GATEWAY_PORT = 8470
+
+POD_IP_ENV = "ENGINEFLEET_POD_IP"
+TOKENS_ENV = "ENGINEFLEET_TOKENS"
+ENGINE_ENV = "ENGINEFLEET_ENGINE"
+STAGING_ENV = "ENGINEFLEET_STAGING"
+FLEET_ENV = "ENGINEFLEET_FLEET"
+NAMESPACE_ENV = "ENGINEFLEET_NAMESPACE"
+
+DEFAULT_IMAGE_PREFIX = "localhost/enginefleet"
+
+Token = Literal["inference", "admin", "internal"]
+
+_MAX_STEM = 40
+
+
+@dataclass(frozen=True)
+class Names:
+    """The names of one fleet's objects."""
+
+    fleet: str
+
+    @property
+    def stem(self) -> str:
+        """The fleet's name if Services and labels can carry it; else a legal name that is as unique."""
+        if len(self.fleet) <= _MAX_STEM and re.fullmatch(r"[a-z][a-z0-9-]*", self.fleet):
+            return self.fleet
+        readable = self.fleet.replace(".", "-")[: _MAX_STEM - 12]
+        return f"f-{readable}-{xxhash.xxh32_hexdigest(self.fleet.encode())}"
+
+    @property
+    def gateway(self) -> str:
+        return f"{self.stem}-gateway"
+
+    @property
+    def engines(self) -> str:
+        return f"{self.stem}-engines"
+
+    @property
+    def tokens(self) -> str:
+        return f"{self.stem}-tokens"
+
+    @property
+    def engine_selector(self) -> str:
+        return f"{FLEET_LABEL}={self.stem}"
+
+    @property
+    def gateway_selector(self) -> str:
+        return f"{GATEWAY_LABEL}={self.stem}"
+
+    def url(self, namespace: str) -> str:
+        return f"http://{self.gateway}.{namespace}.svc:{GATEWAY_PORT}"

@@ -1,0 +1,112 @@
+"""Versions of the weights, and the fleet's durable record of which one it serves."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from enginefleet.api.base import MAX_INT64, Model, checked, rule
+from enginefleet.api.errors import Failure
+
+_SOURCE = r"^(hf://[\\w.-]+(/[\\w.-]+)?(@[\\w./-]+)?|file:///[^[:cntrl:]]+)$"
+
+Source = Annotated[
+    str,
+    Field(
+        max_length=1024,
+        json_schema_extra=checked(
+            rule(
+                f"self.matches('{_SOURCE}')",
+                "must be hf://ORG/MODEL, hf://ORG/MODEL@REVISION or file:///ABSOLUTE/PATH",
+            )
+        ),
+    ),
+]
+Version = Annotated[int, Field(ge=0, le=MAX_INT64)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Identifier = Annotated[str, Field(min_length=1, max_length=64)]
+
+
+class Stamp(Model):
+    """What a token says about the weights that made it."""
+
+    version: int
+    serial: int
+
+
+class Publication(Model):
+    id: Identifier
+    """Identifies one call of `publish`, so that repeating it is harmless."""
+    trainer: Identifier
+    """Identifies the client that published."""
+    digest: Digest
+    """The content digest of the published checkpoint."""
+    rewind: bool = False
+    """Whether the trainer went back to an earlier step."""
+
+
+class Intent(Model):
+    """A version that somebody asks for."""
+
+    version: Version
+    """The user's number for these weights."""
+    origin: Literal["fleet", "rollout", "trainer"]
+    """Who asked: the fleet's `model.source`, a declared rollout, or a trainer."""
+    source: str | None = None
+    """Where the checkpoint lies, unless a trainer published it."""
+    published: Publication | None = None
+    """The publish that brought it."""
+
+    def means(self, other: "Intent | None") -> bool:
+        return other is not None and (self.version, self.source, self.published) == (
+            other.version,
+            other.source,
+            other.published,
+        )
+
+
+class Revision(Intent):
+    """One activation of a version."""
+
+    serial: int
+    """Rises with every activation and is never reused, although version numbers may be."""
+    digest: Digest | None = None
+    """The content digest of the whole checkpoint, once an engine has fetched it."""
+    pinned_source: str | None = None
+    """The source as it was resolved: a hub branch becomes its commit."""
+    stall_milliseconds: int | None = None
+    """The longest that an engine stood still for this activation."""
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(version=self.version, serial=self.serial)
+
+
+class Rejection(Model):
+    intent: Intent
+    """The version that the engines refused to load."""
+    failure: Failure
+    """What they said."""
+
+
+class Weights(Model):
+    serial: int = 0
+    """The last serial given out."""
+    floor: int = 0
+    """No engine below this serial may take a request."""
+    active: Revision | None = None
+    """The revision that the fleet serves."""
+    target: Revision | None = None
+    """The revision on its way in."""
+    phase: Literal["Staging", "Committing", "Fencing"] | None = None
+    """How far the target has come."""
+    failure: Failure | None = None
+    """Why the target cannot go on, or why the active revision cannot be served."""
+    rejected: Rejection | None = None
+    """A version that is not tried again until the spec changes."""
+    base_source: str | None = None
+    """The `model.source` that is accounted for. When the spec names another, that one is loaded."""
+
+    @property
+    def committed(self) -> Revision | None:
+        """The newest revision that an engine may be serving."""
+        return self.target if self.phase in ("Committing", "Fencing") else self.active

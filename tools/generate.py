@@ -1,0 +1,61 @@
+"""Write crds/, and the field tables in docs/, from the models."""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from enginefleet.api import crd
+from enginefleet.api.errors import FleetError
+
+ROOT = Path(__file__).parent.parent
+
+
+def generated():
+    """Each file with the content that it should have."""
+    for resource in crd.RESOURCES:
+        definition, schema = crd.definition(resource), crd.schema(resource)["properties"]
+        text = yaml.safe_dump(json.loads(json.dumps(definition)), sort_keys=False, width=110)
+        yield ROOT / "crds" / f"{resource.plural}.yaml", f"# Written by `make generate`. Do not edit.\n{text}"
+        tables = {
+            "spec": _table(["Field", "Type", "Default", "Meaning"], _fields(schema["spec"], depth=3)),
+            "status": _table(
+                ["Field", "Type", "Meaning"],
+                [(name, kind, meaning) for name, kind, _, meaning in _fields(schema["status"], depth=2)],
+            ),
+        }
+        yield _with_tables(ROOT / "docs" / f"{resource.__name__.lower()}.md", tables)
+    errors = [(f"`{kind.code()}`", str(kind.status), kind.__doc__) for kind in FleetError.__subclasses__()]
+    yield _with_tables(ROOT / "docs" / "failures.md", {"errors": _table(["Code", "HTTP", "Meaning"], errors)})
+
+
+def _fields(node, depth, prefix=""):
+    for name, field in node["properties"].items():
+        inner = field.get("items", field)
+        path = prefix + name + ("[]" if "items" in field else "")
+        kind = ", ".join(f"`{value}`" for value in field.get("enum", ())) or field["type"]
+        default = field.get("default", {})
+        shown = "required" if name in node.get("required", ()) else ""
+        if not isinstance(default, dict):
+            shown = f"`{default if isinstance(default, str) else json.dumps(default)}`"
+        yield f"`{path}`", kind, shown, field["description"]
+        if "properties" in inner and depth > 1 and name != "conditions":
+            yield from _fields(inner, depth - 1, f"{path}.")
+
+
+def _table(heads, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in (heads, ["---"] * len(heads), *rows))
+
+
+def _with_tables(page, tables):
+    def fill(match):
+        return f"{match[1]}{tables[match[2]]}{match[3]}"
+
+    pattern = r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)"
+    return page, re.sub(pattern, fill, page.read_text(), flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for path, content in generated():
+        path.write_text(content)
