@@ -1,0 +1,226 @@
+"""The official client's configuration and transport, with plain JSON in place of its slow typed models."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple, Self, TypeVar
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+from kubernetes.aio import config
+from kubernetes.aio.client.api_client import ApiClient
+from kubernetes.aio.client.configuration import Configuration
+
+from enginefleet.api.base import API_VERSION, Json, Resource, Status
+
+R = TypeVar("R", bound=Resource)
+
+_TIMEOUT_SECONDS = 30
+_WATCH_SECONDS = 300
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class Kind(NamedTuple):
+    api_version: str
+    plural: str
+
+    @classmethod
+    def of(cls, resource: type[Resource]) -> "Kind":
+        return cls(API_VERSION, resource.plural)
+
+    @classmethod
+    def of_object(cls, body: Json) -> "Kind":
+        return cls(body["apiVersion"], body["kind"].lower() + "s")
+
+    def path(
+        self, namespace: str | None = None, name: str | None = None, subresource: str | None = None
+    ) -> str:
+        root = "/apis/" if "/" in self.api_version else "/api/"
+        parts = (*(("namespaces", namespace) if namespace else ()), self.plural, name, subresource)
+        return "/".join([root + self.api_version, *(quote(part, safe="") for part in parts if part)])
+
+
+PODS = Kind("v1", "pods")
+SECRETS = Kind("v1", "secrets")
+SERVICES = Kind("v1", "services")
+
+
+class KubeError(Exception):
+    """The API server refused a request or, with status 0, could not be reached."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def now() -> str:
+    """The time, as Kubernetes objects write it."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def is_ready(pod: Json) -> bool:
+    conditions = pod.get("status", {}).get("conditions", ())
+    ready = any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
+    return ready and "deletionTimestamp" not in pod["metadata"]
+
+
+def in_cluster() -> bool:
+    return "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ
+
+
+class Kube:
+    def __init__(self, client: ApiClient, namespace: str) -> None:
+        self._client = client
+        self._sockets: aiohttp.ClientSession | None = None
+        self.server: str = client.configuration.host
+        self.namespace = namespace
+        """The namespace of the kubeconfig's context, or the pod's own."""
+
+    @classmethod
+    async def connect(cls, kubeconfig: str | Path | None = None, context: str | None = None) -> Self:
+        settings = Configuration()
+        settings.connection_pool_maxsize = 64
+        try:
+            if kubeconfig is None and context is None and in_cluster():
+                config.load_incluster_config(client_configuration=settings)
+                return cls(ApiClient(settings), _OWN_NAMESPACE.read_text().strip())
+            file = str(kubeconfig or os.environ.get("KUBECONFIG", "~/.kube/config"))
+            loader = await config.load_kube_config(file, context, settings, persist_config=False)
+        except config.ConfigException as error:
+            raise KubeError(0, f"cannot load a kubeconfig: {error}") from error
+        return cls(ApiClient(settings), loader.current_context["context"].get("namespace", "default"))
+
+    async def aclose(self) -> None:
+        await self._client.close()
+        if self._sockets:
+            await self._sockets.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        query: dict[str, str] | None = None,
+        content_type: str = "application/json",
+    ) -> Json:
+        async with self._open(method, path, body, content_type, query or {}, _TIMEOUT_SECONDS) as response:
+            return msgspec.json.decode(await response.read(), type=Json)
+
+    async def get(self, path: str) -> Json | None:
+        try:
+            return await self.request("GET", path)
+        except KubeError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def items(self, path: str, **query: str) -> list[Json]:
+        found: list[Json] = (await self.request("GET", path, query=query))["items"]
+        return found
+
+    async def create(self, body: Json) -> Json:
+        return await self.request("POST", Kind.of_object(body).path(body["metadata"].get("namespace")), body)
+
+    async def apply(self, body: Json) -> Json:
+        meta = body["metadata"]
+        return await self.request(
+            "PATCH",
+            Kind.of_object(body).path(meta.get("namespace"), meta["name"]),
+            body,
+            query={"fieldManager": "enginefleet", "force": "true"},
+            content_type="application/apply-patch+yaml",
+        )
+
+    async def patch(self, path: str, operations: list[Json]) -> None:
+        """Apply a JSON patch. If one of its tests fails, that is a conflict like any other."""
+        try:
+            await self.request("PATCH", path, operations, content_type="application/json-patch+json")
+        except KubeError as error:
+            # The API server answers 422 to both, but only for an invalid result does it name the object.
+            if error.status == 422 and "is invalid" not in str(error):
+                raise KubeError(409, f"{path} was changed meanwhile") from error
+            raise
+
+    async def delete(self, path: str, uid: str, **options: object) -> None:
+        """Delete exactly this object, never a newer one of the same name. One that is gone is no error."""
+        try:
+            await self.request("DELETE", path, {"preconditions": {"uid": uid}, **options})
+        except KubeError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def read(self, resource: type[R], namespace: str, name: str) -> R | None:
+        body = await self.get(Kind.of(resource).path(namespace, name))
+        return resource.model_validate(body) if body else None
+
+    async def of_fleet(self, resource: type[R], namespace: str, fleet: str) -> list[R]:
+        """The rollouts or groups that name a fleet. The first, which is the oldest, is the one in force."""
+        bodies = await self.items(Kind.of(resource).path(namespace), fieldSelector=f"spec.fleet={fleet}")
+        found = (resource.model_validate(body) for body in bodies)
+        return sorted(
+            (each for each in found if not each.metadata.deletion_timestamp),
+            key=lambda each: (each.metadata.creation_timestamp, each.metadata.name),
+        )
+
+    async def write_status(self, resource: Resource, status: Status) -> None:
+        """Fails with 409 if the object has changed since it was read."""
+        meta = resource.metadata
+        body = {
+            "apiVersion": API_VERSION,
+            "kind": type(resource).__name__,
+            "metadata": {"name": meta.name, "uid": meta.uid, "resourceVersion": meta.resource_version},
+            "status": status.to_json(),
+        }
+        await self.request("PUT", Kind.of(type(resource)).path(meta.namespace, meta.name, "status"), body)
+
+    async def watch(self, path: str, **query: str) -> AsyncIterator[Json]:
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
+        async with self._open("GET", path, None, "", query, _WATCH_SECONDS + _TIMEOUT_SECONDS) as response:
+            async for line in response.content:
+                event = msgspec.json.decode(line, type=Json)
+                if event["type"] == "ERROR":
+                    raise KubeError(event["object"]["code"], event["object"]["message"])
+                yield event
+
+    async def websocket(self, path: str, protocol: str, **query: str) -> aiohttp.ClientWebSocketResponse:
+        url, headers = await self._address("GET", path, query)
+        settings = self._client.configuration
+        self._sockets = self._sockets or aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        try:
+            return await self._sockets.ws_connect(
+                url,
+                headers=headers,
+                protocols=[protocol],
+                ssl=self._client.rest_client.ssl_context,
+                server_hostname=settings.tls_server_name,
+                proxy=settings.proxy,
+            )
+        except aiohttp.ClientError as error:
+            raise KubeError(getattr(error, "status", 0), f"cannot open {path}: {error}") from error
+
+    async def _address(self, method: str, path: str, query: dict[str, str]) -> tuple[str, dict[str, str]]:
+        _, url, headers, _, _ = await self._client.param_serialize(
+            method, path, query_params=list(query.items()), auth_settings=["BearerToken"]
+        )
+        return url, headers
+
+    @asynccontextmanager
+    async def _open(
+        self, method: str, path: str, body: object, content_type: str, query: dict[str, str], seconds: int
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url, headers = await self._address(method, path, query)
+        headers |= {"Accept": "application/json"} | ({"Content-Type": content_type} if body else {})
+        try:
+            timeout = aiohttp.ClientTimeout(total=seconds)
+            answer = await self._client.call_api(method, url, headers, body, _request_timeout=timeout)
+            async with answer.response as response:
+                if response.status >= 300:
+                    is_status = response.content_type == "application/json"
+                    message = (await response.json())["message"] if is_status else await response.text()
+                    raise KubeError(response.status, message)
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise KubeError(0, f"no answer from the API server: {str(error) or 'timed out'}") from error

@@ -1,0 +1,1 @@
+"""HTTP between the parts of a fleet, and the waiting that goes with it."""

@@ -1,0 +1,121 @@
+"""Following the state of a fleet's agents, as both the operator and the gateway do."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+
+import aiohttp
+from pydantic import ValidationError
+
+from enginefleet.api.agent import GOAL_PATH, HEARTBEAT_SECONDS, STATE_PATH, AgentState, Goal
+from enginefleet.api.base import Json
+from enginefleet.api.errors import FleetError
+from enginefleet.api.names import AGENT_PORT
+from enginefleet.transport.calls import ConnectionLost, Peer, http_url, limit
+from enginefleet.transport.waiting import Requests, cancel
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 5.0
+
+
+def agent_url(pod: Json) -> str | None:
+    status = pod.get("status", {})
+    if "podIP" not in status or status.get("phase") in ("Succeeded", "Failed"):
+        return None
+    return http_url(status["podIP"], AGENT_PORT)
+
+
+class AgentLink:
+    """One agent's latest state: None while it does not answer."""
+
+    def __init__(self, name: str, peer: Peer, on_change: Callable[[], None]) -> None:
+        self.name = name
+        self.peer = peer
+        self.state: AgentState | None = None
+        self.requests = Requests()
+        self.tried = asyncio.Event()
+        self._on_change = on_change
+        self._task = asyncio.create_task(self._follow())
+
+    async def refresh(self, seconds: float) -> AgentState:
+        state = await self.peer.call("GET", STATE_PATH, AgentState, timeout=limit(seconds))
+        self._accept(state)
+        return state
+
+    async def set_goal(self, goal: Goal) -> None:
+        try:
+            state = await self.peer.call("PUT", GOAL_PATH, AgentState, goal, timeout=limit(_PATIENCE_SECONDS))
+        except FleetError as error:
+            self._lose(error)
+        else:
+            self._accept(state)
+
+    def close(self) -> asyncio.Task[None]:
+        self._task.cancel()
+        self.requests.interrupt(ConnectionLost(f"engine {self.name} is gone"))
+        return self._task
+
+    async def _follow(self) -> None:
+        pause = 0.1
+        while True:
+            known = {"run": self.state.run, "after": self.state.sequence} if self.state else {}
+            seconds = _PATIENCE_SECONDS + (HEARTBEAT_SECONDS if known else 0)
+            try:
+                state = await self.peer.call(
+                    "GET", STATE_PATH, AgentState, params=known, timeout=limit(seconds)
+                )
+            except (FleetError, ValidationError) as error:
+                self._lose(error)
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.5, 1.0)
+            else:
+                self._accept(state)
+                pause = 0.1
+
+    def _accept(self, state: AgentState) -> None:
+        self.tried.set()
+        if self.state is None or state.run != self.state.run or state.sequence > self.state.sequence:
+            self.state = state
+            self._on_change()
+
+    def _lose(self, error: Exception) -> None:
+        self.tried.set()
+        if self.state is not None:
+            log.info("engine %s: %s", self.name, error)
+            # An agent that stops gracefully has finished its replies, but their last bytes may be on the way.
+            if not self.state.draining:
+                self.requests.interrupt(ConnectionLost(f"engine {self.name} stopped answering"))
+            self.state = None
+            self._on_change()
+
+
+class AgentLinks:
+    """A link for each engine pod that has an address."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, token: Callable[[], str], on_change: Callable[[], None]
+    ) -> None:
+        self._session = session
+        self._token = token
+        self._on_change = on_change
+        self._links: dict[str, AgentLink] = {}
+
+    def __iter__(self) -> Iterator[AgentLink]:
+        return iter(self._links.values())
+
+    def get(self, uid: str) -> AgentLink | None:
+        return self._links.get(uid)
+
+    def follow(self, pods: list[Json]) -> None:
+        wanted = {pod["metadata"]["uid"]: (pod["metadata"]["name"], agent_url(pod)) for pod in pods}
+        for uid, link in list(self._links.items()):
+            if wanted.get(uid) != (link.name, link.peer.url):
+                self._links.pop(uid).close()
+        for uid, (name, url) in wanted.items():
+            if url and uid not in self._links:
+                self._links[uid] = AgentLink(name, Peer(self._session, url, self._token), self._on_change)
+
+    async def close(self) -> None:
+        links, self._links = self._links, {}
+        await cancel(*(link.close() for link in links.values()))

@@ -1,0 +1,86 @@
+"""Calling another part of the fleet."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from enginefleet.api.base import Model
+from enginefleet.api.errors import Failure, FleetError, UnavailableError
+
+M = TypeVar("M", bound=Model)
+
+_CONNECT_SECONDS = 5
+TRANSFER = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=60)
+"""For bodies of any size: there is no limit on the whole, only on silence."""
+
+
+def new_session() -> aiohttp.ClientSession:
+    """A session with no limit on connections or duration. Callers bring their own deadline."""
+    return aiohttp.ClientSession(
+        # Shorter than the engines' own keep-alive of 5 s, or a request could meet a closing socket.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        read_bufsize=1 << 20,
+    )
+
+
+def http_url(host: str, port: int) -> str:
+    return str(URL.build(scheme="http", host=host, port=port))
+
+
+def limit(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=seconds)
+
+
+class ConnectionLost(UnavailableError):  # noqa: N818
+    """Nobody answered, or the answer broke off. Whether the request had any effect is unknown."""
+
+    @classmethod
+    def code(cls) -> str:
+        return UnavailableError.code()
+
+
+class Peer:
+    """An agent or a gateway."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, token: Callable[[], str]) -> None:
+        self.url = url
+        self._session = session
+        self._token = token
+
+    @asynccontextmanager
+    async def open(
+        self, method: str, path: str, *, headers: dict[str, str] | None = None, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful response, still unread. Anything else raises the error that the peer raised."""
+        headers = {"Authorization": f"Bearer {self._token()}"} | (headers or {})
+        try:
+            async with self._session.request(
+                method, self.url + path, headers=headers, allow_redirects=False, **options
+            ) as response:
+                if response.status >= 300:
+                    raise self._error(response.status, await response.read())
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ConnectionLost(f"no answer from {self.url}: {str(error) or 'timed out'}") from error
+
+    async def call(
+        self, method: str, path: str, reply: type[M], body: Model | None = None, **options: Any
+    ) -> M:
+        data = body.model_dump_json(exclude_none=True).encode() if body else None
+        async with self.open(method, path, data=data, **options) as response:
+            return reply.model_validate_json(await response.read())
+
+    def _error(self, status: int, body: bytes) -> FleetError:
+        try:
+            error = msgspec.json.decode(body)["error"]
+            return Failure(reason=error["code"], message=error["message"]).to_error()
+        except (ValueError, LookupError, TypeError):
+            # Not one of ours: an ingress with nothing behind it, or a wrong URL.
+            kind = ConnectionLost if status in (502, 503, 504) else FleetError
+            return kind(f"{self.url} answered {status}: {body[:200].decode(errors='replace')}")

@@ -1,0 +1,158 @@
+"""What the gateway's and the agent's HTTP servers share: tokens, errors, streams, start and stop."""
+
+import asyncio
+import hmac
+import logging
+import os
+import signal
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+import uvloop
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from enginefleet.api import errors
+from enginefleet.api.base import Model, describe
+from enginefleet.api.names import POD_IP_ENV, TOKENS_ENV, Token
+
+M = TypeVar("M", bound=Model)
+
+MAX_BODY_BYTES = 32 << 20
+_STREAM = web.RequestKey("stream", web.StreamResponse)
+_EVENT_STREAM = "text/event-stream"
+
+
+class Tokens:
+    """The mounted token Secret. It is read again every second, because the kubelet updates it in place."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._read: dict[Token, tuple[float, str]] = {}
+
+    @classmethod
+    def mounted(cls) -> "Tokens":
+        return cls(Path(os.environ[TOKENS_ENV]))
+
+    def get(self, kind: Token) -> str:
+        now = time.monotonic()
+        if kind not in self._read or now - self._read[kind][0] > 1:
+            self._read[kind] = now, (self._folder / kind).read_text().strip()
+        return self._read[kind][1]
+
+    def internal(self) -> str:
+        return self.get("internal")
+
+    def presented(self, request: web.Request, kind: Token) -> bool:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        token = self.get(kind)
+        return (
+            scheme.lower() == "bearer"
+            and bool(token)
+            and hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
+        )
+
+
+def application(authorize: Callable[[web.Request], None], ready: Callable[[], bool]) -> web.Application:
+    """An application in which everything but the two probes passes through `authorize`."""
+
+    async def livez(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def readyz(_: web.Request) -> web.Response:
+        return web.Response(text="ok") if ready() else web.Response(status=503, text="not ready")
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.match_info.handler not in (livez, readyz):
+                authorize(request)
+            return await handler(request)
+        except errors.FleetError as error:
+            return await _report(request, error)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
+            return await _report(request, errors.NotFoundError(f"no route {request.method} {request.path}"))
+        except web.HTTPRequestEntityTooLarge:
+            return await _report(request, errors.TooLargeError(f"the body is over {MAX_BODY_BYTES} bytes"))
+
+    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
+    app.add_routes([web.get("/livez", livez), web.get("/readyz", readyz)])
+    return app
+
+
+async def _report(request: web.Request, error: errors.FleetError) -> web.StreamResponse:
+    if not has_replied(request):
+        return web.json_response(error.to_json(), status=error.status)
+    stream = request[_STREAM]
+    with suppress(ConnectionError):
+        await stream.write(b"data: " + msgspec.json.encode(error.to_json()) + b"\n\n")
+    return stream
+
+
+async def parse(request: web.Request, kind: type[M]) -> M:
+    try:
+        return kind.model_validate_json(await request.read())
+    except ValidationError as error:
+        raise errors.InvalidRequestError(describe(error)) from None
+
+
+def reply(body: Model) -> web.Response:
+    return web.Response(
+        body=body.model_dump_json(exclude_none=True).encode(), content_type="application/json"
+    )
+
+
+def has_replied(request: web.Request) -> bool:
+    """Whether part of a stream has gone out, after which the request cannot be tried again."""
+    return _STREAM in request
+
+
+async def relay(
+    request: web.Request, upstream: aiohttp.ClientResponse, edit: Callable[[bytes], bytes] = bytes
+) -> web.StreamResponse:
+    """Pass a reply on. `edit` sees a whole body, or one or more whole server-sent events."""
+    if upstream.content_type != _EVENT_STREAM:
+        return web.Response(body=edit(await upstream.read()), content_type=upstream.content_type)
+    stream = web.StreamResponse(headers={"Content-Type": _EVENT_STREAM, "Cache-Control": "no-cache"})
+    partial = b""
+    async for chunk in upstream.content.iter_any():
+        events, separator, partial = (partial + chunk).rpartition(b"\n\n")
+        if not separator:
+            continue
+        events = edit(events + separator)
+        if not has_replied(request):
+            request[_STREAM] = stream
+            await stream.prepare(request)
+        await stream.write(events)
+    return stream
+
+
+@asynccontextmanager
+async def listening(app: web.Application, port: int, *, grace_seconds: float) -> AsyncIterator[None]:
+    """Serve on the pod's address. A client that disconnects cancels its handler and its work."""
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=grace_seconds)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, os.environ[POD_IP_ENV], port, backlog=4096).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def run(main: Callable[[Callable[[], Awaitable[object]]], Coroutine[object, object, None]]) -> None:
+    """Run a process's `main`, giving it a way to wait for SIGTERM."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+
+    async def start() -> None:
+        terminated = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, terminated.set)
+        await main(terminated.wait)
+
+    uvloop.run(start())

@@ -1,0 +1,1 @@
+"""Checkpoints: what they hold, where they come from, and how they travel."""

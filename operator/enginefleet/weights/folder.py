@@ -1,0 +1,149 @@
+"""Reading a Hugging Face checkpoint folder, as users save it."""
+
+import codecs
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from pydantic import ValidationError
+
+from enginefleet.api.base import describe
+from enginefleet.api.errors import CorruptCheckpointError
+from enginefleet.weights.outline import MAX_SIDE_BYTES, SIDE_FILE_PATTERN, Outline, TensorSpec
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+CHUNK_BYTES = 4 << 20
+
+_MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
+_TRAINING_RECORDS = re.compile(r"trainer_state\.json|\w+_results\.json|.*\.index\.json")
+_TOKENIZER = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Folder:
+    outline: Outline
+    places: dict[str, tuple[Path, int]]
+    """Each tensor's file, and its offset there."""
+
+    def data(self) -> Iterator[bytes]:
+        """The tensors' bytes in the outline's order."""
+        for tensor in self.outline.tensors:
+            yield from read_range(*self.places[tensor.name], tensor.nbytes)
+
+
+def read_range(path: Path, start: int, length: int) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while length:
+            if not (chunk := file.read(min(length, CHUNK_BYTES))):
+                raise CorruptCheckpointError(f"{path.name} was cut short while it was being read")
+            length -= len(chunk)
+            yield chunk
+
+
+def side_files(names: Collection[str]) -> list[str]:
+    """Config, tokenizer and chat template. Code and pickles are never taken."""
+    return sorted(n for n in names if re.match(SIDE_FILE_PATTERN, n) and not _TRAINING_RECORDS.fullmatch(n))
+
+
+def weight_files(names: Collection[str], folder: Path) -> list[str]:
+    """Which of a checkpoint's files hold its weights. The index, if it has one, must be in `folder`."""
+    if INDEX_FILE in names:
+        shards = sorted(set(_read_index(folder).values()))
+        if WEIGHTS_FILE in names and shards != [WEIGHTS_FILE]:
+            raise CorruptCheckpointError(f"it has both {WEIGHTS_FILE} and {INDEX_FILE}; remove the stale one")
+        if missing := [shard for shard in shards if shard not in names]:
+            raise CorruptCheckpointError(f"{INDEX_FILE} names {missing[0]}, which is not in the folder")
+        return shards
+    if WEIGHTS_FILE in names:
+        return [WEIGHTS_FILE]
+    if any(name.endswith(".safetensors") for name in names):
+        raise CorruptCheckpointError(f"it has neither {WEIGHTS_FILE} nor {INDEX_FILE}")
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
+        raise CorruptCheckpointError("it has no safetensors files, and pickled weights are never loaded")
+    raise CorruptCheckpointError("it has no safetensors files")
+
+
+def read_folder(folder: Path) -> Folder:
+    names = {path.name for path in folder.iterdir() if path.is_file()}
+    shards = weight_files(names, folder)
+    if not any(map(_TOKENIZER.fullmatch, names)):
+        raise CorruptCheckpointError("it has no tokenizer; save the tokenizer into the same folder")
+    tensors: list[TensorSpec] = []
+    places = {}
+    for shard in shards:
+        for tensor, offset in read_header(folder / shard):
+            tensors.append(tensor)
+            places[tensor.name] = (folder / shard, offset)
+    if INDEX_FILE in names and (missing := _read_index(folder).keys() - places.keys()):
+        raise CorruptCheckpointError(f"{INDEX_FILE} names tensor {min(missing)}, which no shard holds")
+    try:
+        return Folder(Outline(files=_read_side_files(folder, names), tensors=tuple(tensors)), places)
+    except ValidationError as error:
+        raise CorruptCheckpointError(describe(error)) from None
+
+
+def read_header(path: Path) -> list[tuple[TensorSpec, int]]:
+    """The tensors of a safetensors file with their offsets in it, if they fill the file exactly."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, _MAX_HEADER_BYTES):
+            raise CorruptCheckpointError(f"{path.name} is not a safetensors file, or its header is cut short")
+        header = file.read(length)
+    try:
+        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        raw.pop("__metadata__", None)
+        entries = [(name, msgspec.json.decode(entry, type=_Entry)) for name, entry in raw.items()]
+        entries.sort(key=lambda pair: pair[1].data_offsets)
+        tensors = [TensorSpec(name=name, dtype=entry.dtype, shape=entry.shape) for name, entry in entries]
+    except (ValueError, RecursionError) as error:
+        cause = describe(error) if isinstance(error, ValidationError) else error
+        raise CorruptCheckpointError(f"{path.name} has a damaged header: {cause}") from None
+    found, end = [], 0
+    for tensor, (_, entry) in zip(tensors, entries, strict=True):
+        if entry.data_offsets != (end, end + tensor.nbytes):
+            raise CorruptCheckpointError(f"{path.name}: the offsets of {tensor.name} do not fit its shape")
+        found.append((tensor, 8 + length + end))
+        end += tensor.nbytes
+    if 8 + length + end != size:
+        raise CorruptCheckpointError(f"{path.name} has {size} bytes, but its header says {8 + length + end}")
+    return found
+
+
+def _read_index(folder: Path) -> dict[str, str]:
+    if (folder / INDEX_FILE).stat().st_size > _MAX_HEADER_BYTES:
+        raise CorruptCheckpointError(f"{INDEX_FILE} is over {_MAX_HEADER_BYTES} bytes")
+    try:
+        return msgspec.json.decode((folder / INDEX_FILE).read_text("utf-8-sig"), type=_Index).weight_map
+    except (ValueError, RecursionError) as error:
+        raise CorruptCheckpointError(f"{INDEX_FILE} is damaged: {error}") from None
+
+
+def _read_side_files(folder: Path, names: Collection[str]) -> dict[str, bytes]:
+    paths = [folder / name for name in side_files(names)]
+    if sum(path.stat().st_size for path in paths) > MAX_SIDE_BYTES:
+        raise CorruptCheckpointError(f"its config and tokenizer files are over {MAX_SIDE_BYTES >> 20} MiB")
+    # transformers fails on a byte-order mark in JSON, and would put one from a template into every prompt.
+    files = {path.name: path.read_bytes().removeprefix(codecs.BOM_UTF8) for path in paths}
+    for name, content in files.items():
+        try:
+            if name.endswith(".json"):
+                json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise CorruptCheckpointError(f"{name} is not valid JSON: {error}") from None
+    return files

@@ -1,0 +1,31 @@
+"""`hf://ORG/MODEL[@REVISION]`: a model on the Hugging Face Hub, or on the mirror in HF_ENDPOINT."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError
+
+from enginefleet.api.errors import SourceUnavailableError
+from enginefleet.weights.folder import INDEX_FILE, side_files, weight_files
+
+
+def fetch(location: str, scratch: Path) -> tuple[Path, str]:
+    repository, _, revision = location.partition("@")
+    try:
+        info = HfApi().model_info(repository, revision=revision or None, timeout=30)
+        names = {sibling.rfilename for sibling in info.siblings or () if "/" not in sibling.rfilename}
+
+        def download(name: str) -> None:
+            hf_hub_download(repository, name, revision=info.sha, local_dir=scratch)
+
+        if INDEX_FILE in names:
+            download(INDEX_FILE)
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(download, weight_files(names, scratch) + side_files(names)))
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        # The hub answers alike for a model that does not exist and one that the caller may not see.
+        hint = ": there is no such model or revision, or it is private or gated" if status < 429 else ""
+        raise SourceUnavailableError(f"the hub answered {status}{hint}") from error
+    return scratch, f"{repository}@{info.sha}"
