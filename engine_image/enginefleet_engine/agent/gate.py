@@ -1,0 +1,61 @@
+"""Which requests may reach the engine, and which weights each of them has met."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from enginefleet.api.errors import UnavailableError
+from enginefleet.api.revision import Stamp
+from enginefleet.transport.waiting import Changes, Requests
+from enginefleet_engine.drivers.base import Driver
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.requests = Requests()
+        self.live: Stamp | None = None
+        self.floor = 0
+        self.draining = False
+        self._driver: Driver | None = None
+        self._held = False
+        self._released = Changes()
+        self._met: dict[int, list[Stamp]] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._driver and self.live and self.live.serial >= self.floor and not self.draining)
+
+    def open(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def close(self) -> None:
+        self._driver = None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Make new requests wait, so that none is salted for weights that are being replaced."""
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+            self._released.notify()
+
+    def advance(self, stamp: Stamp) -> None:
+        """Record new weights. This must come before the engine makes a token with them."""
+        self.live = stamp
+        for stamps in self._met.values():
+            stamps.append(stamp)
+
+    @asynccontextmanager
+    async def admit(self, min_serial: int) -> AsyncIterator[tuple[Driver, list[Stamp]]]:
+        """Let a request in. The list starts with the live weights and grows with every commit."""
+        await self._released.until(lambda: not self._held)
+        if not (self._driver and self.live and self.is_open and self.live.serial >= min_serial):
+            raise UnavailableError("this engine is starting, stopping or behind the fleet's version")
+        stamps = [self.live]
+        self._met[id(stamps)] = stamps
+        try:
+            async with self.requests.track():
+                yield self._driver, stamps
+        finally:
+            del self._met[id(stamps)]

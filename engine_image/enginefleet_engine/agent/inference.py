@@ -1,0 +1,71 @@
+"""The only routes that reach the engine. Each request is salted, and each reply names its weights."""
+
+import re
+
+import msgspec
+import xxhash
+from aiohttp import web
+
+from enginefleet.api.agent import MIN_SERIAL_HEADER
+from enginefleet.api.base import Json
+from enginefleet.api.errors import InvalidRequestError, NotFoundError
+from enginefleet.api.generation import GENERATE_PATH, OPENAI_PATHS, GenerateReply, GenerateRequest
+from enginefleet.api.revision import Stamp
+from enginefleet.transport import serving
+from enginefleet_engine.agent.gate import Gate
+
+_OBJECT_START = re.compile(rb"^((?:data: )?\{)(?=\")", re.MULTILINE)
+# SGLang's sessions continue from a KV cache whatever its salt, and vLLM's transfers bring one from outside.
+_UNSALTED = ("session_params", "kv_transfer_params")
+
+
+class Inference:
+    def __init__(self, gate: Gate, model_name: str) -> None:
+        self._gate = gate
+        self._model_name = model_name
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post(GENERATE_PATH, self._generate),
+            *(web.post(path, self._openai) for path in OPENAI_PATHS),
+        ]
+
+    async def _generate(self, request: web.Request) -> web.Response:
+        wanted = await serving.parse(request, GenerateRequest)
+        async with self._gate.admit(_min_serial(request)) as (driver, stamps):
+            prompt = await driver.tokenize(wanted.prompt) if isinstance(wanted.prompt, str) else wanted.prompt
+            samples = await driver.generate(wanted, prompt, _salt(stamps[-1]))
+        return serving.reply(GenerateReply(prompt=prompt, samples=samples))
+
+    async def _openai(self, request: web.Request) -> web.StreamResponse:
+        try:
+            body = msgspec.json.decode(await request.read(), type=Json)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"the body is not a JSON object: {error}") from None
+        if (model := body.setdefault("model", self._model_name)) != self._model_name:
+            raise NotFoundError(
+                f"there is no model {str(model)[:200]!r}; this fleet serves {self._model_name!r}"
+            )
+        if refused := [field for field in _UNSALTED if body.get(field)]:
+            raise InvalidRequestError(
+                f"{refused[0]} is not supported: it could reuse another version's cache"
+            )
+        async with self._gate.admit(_min_serial(request)) as (driver, stamps):
+            body["cache_salt"] = _salt(stamps[0], body.get("cache_salt"))
+            async with driver.post(request.path, body) as upstream:
+                return await serving.relay(request, upstream, lambda data: _stamp(data, stamps))
+
+
+def _min_serial(request: web.Request) -> int:
+    return int(request.headers.get(MIN_SERIAL_HEADER, 0))
+
+
+def _salt(stamp: Stamp, own: object = None) -> str:
+    """Keeps the prefix cache of one serial from all others, and still keeps callers' own salts apart."""
+    return f"{stamp.serial}-{xxhash.xxh3_128_hexdigest(msgspec.json.encode(own))}"
+
+
+def _stamp(data: bytes, stamps: list[Stamp]) -> bytes:
+    """Add, to a body or to each event, all the weights that were live since the request began."""
+    field = b'"weight_versions":' + msgspec.json.encode([stamp.to_json() for stamp in stamps]) + b","
+    return _OBJECT_START.sub(lambda match: match[1] + field, data)

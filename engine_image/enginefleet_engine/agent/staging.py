@@ -1,0 +1,211 @@
+"""Getting the revisions of the goal onto this pod's disk, while the engine serves."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from enginefleet.api import errors
+from enginefleet.api.agent import BrokenEpoch, Delivery, EngineConfig, Epoch, Goal, Need, Setback, Staged
+from enginefleet.transport.calls import Peer
+from enginefleet.transport.waiting import Changes, deadline
+from enginefleet.weights.store import Checkpoint, Store
+from enginefleet_engine.agent import transfers
+from enginefleet_engine.agent.engine import Engine
+from enginefleet_engine.agent.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_MAX_RETRY_SECONDS = 300
+
+
+class Context(Protocol):
+    config: EngineConfig
+    address: str
+    store: Store
+    settings: Settings
+    changes: Changes
+    peer: Callable[[str], Peer]
+    goal: Goal
+
+    @property
+    def engine(self) -> Engine | None: ...
+
+    @property
+    def loaded(self) -> Checkpoint | None: ...
+
+
+@dataclass
+class Job:
+    """The staging of one revision."""
+
+    delivery: Delivery
+    task: asyncio.Task[None] = field(init=False)
+    receiving: Epoch | None = None
+    need: Need | None = None
+    checkpoint: Checkpoint | None = None
+    """Set on arrival. It may be loaded only once `staged` is set too."""
+    staged: Staged | None = None
+    setback: Setback | None = None
+
+    def survives(self, delivery: Delivery) -> bool:
+        """Whether the work so far is still good for a newer delivery of the same revision."""
+        wanted = delivery.revision.digest
+        if self.checkpoint and wanted not in (None, self.checkpoint.digest):
+            return False  # The source changed between two engines' fetches, and the other one was first.
+        return self.receiving is None or self.receiving == delivery.epoch
+
+
+class Staging:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.jobs: dict[int, Job] = {}
+        self.serve: Job | None = None
+        self.broken: BrokenEpoch | None = None
+
+    def want(self, serve: Delivery | None, stage: Delivery | None) -> None:
+        wanted = {delivery.revision.serial: delivery for delivery in (serve, stage) if delivery}
+        for serial, job in list(self.jobs.items()):
+            if serial not in wanted or not job.survives(wanted[serial]):
+                if job.receiving:
+                    self._break(job.receiving, errors.GroupFailedError("the broadcast was called off"))
+                self.jobs.pop(serial).task.cancel()
+        for serial, delivery in wanted.items():
+            if serial not in self.jobs:
+                job = self.jobs[serial] = Job(delivery)
+                job.task = asyncio.create_task(self._pursue(job))
+            self.jobs[serial].delivery = delivery
+        self.serve = self.jobs[serve.revision.serial] if serve else None
+
+    async def _pursue(self, job: Job) -> None:
+        changes = self._context.changes
+        pause = 1.0
+        while not job.staged:
+            delivery = await changes.until(lambda: self._way(job))
+            began = time.monotonic()
+            try:
+                await self._attempt(job, delivery)
+            except errors.GroupFailedError as error:
+                log.warning("version %d: %s", delivery.revision.version, error)
+            except Exception as error:
+                known = error if isinstance(error, errors.FleetError) else errors.FleetError(repr(error))
+                log.warning("version %d: %s", delivery.revision.version, known, exc_info=known is not error)
+                job.checkpoint = None
+                job.setback = Setback(
+                    serial=delivery.revision.serial,
+                    failure=known.to_failure(),
+                    tried_peers=bool(delivery.peers),
+                )
+                changes.notify()
+                if isinstance(error, errors.IncompatibleCheckpointError):
+                    return
+                # A source may still be being written. A costly attempt is repeated that much more rarely.
+                pause = min(max(2 * pause, 5 * (time.monotonic() - began)), _MAX_RETRY_SECONDS)
+                await changes.within(pause, lambda: job.delivery != delivery)  # noqa: B023
+            changes.notify()
+
+    def _way(self, job: Job) -> Delivery | None:
+        """The delivery, if it offers a way to go on now. Otherwise the job says what it needs."""
+        delivery, revision = job.delivery, job.delivery.revision
+        possible = (
+            revision.digest in self._context.store.checkpoints
+            or delivery.peers
+            or revision.source
+            or self._usable_epoch(delivery)
+        )
+        need = Need(digest=revision.digest) if not possible and delivery.upload and revision.digest else None
+        if need != job.need:
+            job.need = need
+            self._context.changes.notify()
+        return delivery if possible else None
+
+    def _usable_epoch(self, delivery: Delivery) -> Epoch | None:
+        epoch = delivery.epoch
+        broken = epoch and self.broken and self.broken.key == epoch.key
+        return epoch if self._context.engine and not broken else None
+
+    async def _attempt(self, job: Job, delivery: Delivery) -> None:
+        context, revision = self._context, delivery.revision
+        seconds = context.goal.sync.timeout_seconds
+        late = errors.DeadlineExceededError(f"staging took over {seconds} s; see spec.sync.timeoutSeconds")
+        async with deadline(seconds, lambda: late):
+            checkpoint, pinned = await self._obtain(job, delivery)
+            job.checkpoint = checkpoint
+            if job.delivery.revision.digest not in (None, checkpoint.digest):
+                return  # The version was bound to other content meanwhile.
+            # On a new pod the served checkpoint is needed to compare with, if it can be had at all.
+            await context.changes.until(lambda: self._base() or self._is_alone(job))
+            differences = []
+            if (base := self._base()) and base is not checkpoint:
+                if revision.origin != "fleet" and job is not self.serve:
+                    checkpoint.outline.check_follows(base.outline)
+                differences = await context.settings.differences(base, checkpoint)
+        if differences:
+            log.info("version %d differs in %s: it needs a restart", revision.version, ", ".join(differences))
+        job.setback = None
+        job.staged = Staged(
+            serial=revision.serial,
+            digest=checkpoint.digest,
+            pinned_source=pinned,
+            needs_restart=bool(differences),
+        )
+
+    def _base(self) -> Checkpoint | None:
+        serve = self.serve
+        return serve.checkpoint if serve and serve.staged else self._context.loaded
+
+    def _is_alone(self, job: Job) -> bool:
+        serve = self.serve
+        if serve is None or serve is job or serve.setback:
+            return True
+        return not (serve.checkpoint or serve.delivery.peers or serve.delivery.revision.source)
+
+    async def _obtain(self, job: Job, delivery: Delivery) -> tuple[Checkpoint, str | None]:
+        store, revision = self._context.store, delivery.revision
+        failure: errors.FleetError = errors.WeightsUnavailableError("nobody has these weights")
+        if digest := revision.digest:
+            if digest in store.checkpoints:
+                return store.checkpoints[digest], None
+            if epoch := self._usable_epoch(delivery):
+                return await self._receive(job, epoch, digest), None
+            for url in delivery.peers:
+                try:
+                    return await transfers.from_peer(store, self._context.peer(url), digest), None
+                except (
+                    errors.UnavailableError,
+                    errors.NotFoundError,
+                    errors.CorruptCheckpointError,
+                ) as error:
+                    failure = error
+        if source := revision.pinned_source or revision.source:
+            return await transfers.from_source(store, source, digest)
+        raise failure
+
+    async def _receive(self, job: Job, epoch: Epoch, digest: str) -> Checkpoint:
+        context = self._context
+        engine, base = context.engine, self._base()
+        assert engine and base
+        job.receiving, job.need = epoch, Need(digest=digest, epoch=epoch)
+        context.changes.notify()
+        try:
+            return await transfers.from_group(
+                context.store,
+                engine,
+                base.outline.for_publishing(context.config.dtype),
+                digest,
+                epoch=epoch,
+                rank_offset=job.delivery.rank_offset,
+                address=context.address,
+            )
+        except errors.FleetError as error:
+            self._break(epoch, error)
+            if isinstance(error, errors.EngineFailedError):
+                raise errors.GroupFailedError(str(error)) from error
+            raise
+        finally:
+            job.receiving = job.need = None
+
+    def _break(self, epoch: Epoch, error: errors.FleetError) -> None:
+        self.broken = BrokenEpoch(key=epoch.key, failure=error.to_failure())

@@ -1,0 +1,52 @@
+"""CPU SHIM: lets SGLang import without its CUDA extensions. Calling into one of them fails by name."""
+
+import sys
+from collections.abc import Callable
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import NoReturn
+
+
+class _Absent(ModuleType):
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def refuse(*_: object, **__: object) -> NoReturn:
+            raise NotImplementedError(f"{self.__name__}.{name} needs a GPU")
+
+        return refuse
+
+
+class _Importer(MetaPathFinder, Loader):
+    def __init__(self) -> None:
+        self._libraries: list[object] = []  # A library's definitions last as long as it does.
+
+    def find_spec(self, fullname: str, *_: object, **__: object) -> ModuleSpec | None:
+        if fullname == "torchvision._meta_registrations":
+            self._declare_torchvision_operators()
+        # SGLang has its own fallback for scalar_type, which it takes when the import fails.
+        if fullname.partition(".")[0] == "sgl_kernel" and fullname != "sgl_kernel.scalar_type":
+            return ModuleSpec(fullname, self, is_package=True)
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Absent(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """There is nothing to run."""
+
+    def _declare_torchvision_operators(self) -> None:
+        """torchvision's compiled operators do not load beside a CPU build of torch, but it insists on two."""
+        import torch
+
+        library = torch.library.Library("torchvision", "FRAGMENT")
+        self._libraries.append(library)
+        for name in ("nms", "qnms"):
+            if not hasattr(torch.ops.torchvision, name):
+                library.define(f"{name}(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Importer())

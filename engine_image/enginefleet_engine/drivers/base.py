@@ -1,0 +1,155 @@
+"""What the agent needs from an engine."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any, ClassVar
+
+import aiohttp
+import msgspec
+
+from enginefleet.api import errors
+from enginefleet.api.agent import EngineConfig
+from enginefleet.api.base import Json
+from enginefleet.api.generation import FinishReason, GenerateRequest, Sample, Span
+from enginefleet.api.revision import Stamp
+from enginefleet.transport.calls import limit
+
+HOST = "127.0.0.1"
+_CPU_SHIMS = Path(__file__).parent.parent / "cpu_shims"
+_JSON = {"Content-Type": "application/json"}
+
+
+class Driver(ABC):
+    """Speaks to one run of an engine on a loopback port."""
+
+    package: ClassVar[str]
+    supported: ClassVar[str]
+    """The one minor release whose routes and hooks this driver was checked against."""
+
+    def __init__(self, config: EngineConfig, session: aiohttp.ClientSession, port: int) -> None:
+        self.config = config
+        self.port = port
+        self._session = session
+
+    @classmethod
+    def check_installed(cls) -> None:
+        try:
+            found = metadata.version(cls.package)
+        except metadata.PackageNotFoundError:
+            found = "none"
+        if not re.match(rf"{re.escape(cls.supported)}(\D|$)", found):
+            raise errors.UnsupportedEngineError(
+                f"the image's {cls.package} version is {found}, but only {cls.supported}.x is supported; "
+                "set spec.engine.image"
+            )
+
+    @classmethod
+    def environment(cls, config: EngineConfig) -> dict[str, str]:
+        """The engine gets its weights from the agent, so it has no reason to call anybody."""
+        variables = dict(os.environ) | {
+            "DO_NOT_TRACK": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_OFFLINE": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONUNBUFFERED": "1",
+        }
+        if config.device == "cpu":
+            path = filter(None, [str(_CPU_SHIMS / "site"), os.environ.get("PYTHONPATH")])
+            variables |= {
+                "PYTHONPATH": os.pathsep.join(path),
+                "CUDA_VISIBLE_DEVICES": "",
+                "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+                "TOKENIZERS_PARALLELISM": "false",
+                "TORCHDYNAMO_DISABLE": "1",  # Compiling would need a C++ compiler, and minutes.
+            }
+        return variables
+
+    @abstractmethod
+    def arguments(self, model: Path) -> list[str]:
+        """What follows `python` on the engine's command line."""
+
+    @abstractmethod
+    async def pause(self) -> None:
+        """Stop between two steps. Running requests keep their place and their KV cache."""
+
+    @abstractmethod
+    async def load(self, checkpoint: Path) -> None:
+        """Replace the weights of a paused engine. After LoadFailedError they may be mixed."""
+
+    @abstractmethod
+    async def label(self, stamp: Stamp) -> None:
+        """Set what the engine records for the tokens that it makes from now on."""
+
+    @abstractmethod
+    async def resume(self) -> None: ...
+
+    @abstractmethod
+    async def generate(self, request: GenerateRequest, prompt: list[int], salt: str) -> list[Sample]: ...
+
+    async def tokenize(self, text: str) -> list[int]:
+        return list(
+            (await self._call("/tokenize", {"model": self.config.model_name, "prompt": text}))["tokens"]
+        )
+
+    async def is_healthy(self, seconds: float) -> bool:
+        """Whether the server answers. This says nothing about its weights."""
+        try:
+            async with self._session.get(
+                f"http://{HOST}:{self.port}/health", timeout=limit(seconds)
+            ) as response:
+                return response.status == 200
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+
+    @asynccontextmanager
+    async def post(
+        self, path: str, body: Json, refusal: type[errors.FleetError] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful response. By default an error status blames the request if 4xx, else the engine."""
+        url = f"http://{HOST}:{self.port}{path}"
+        try:
+            async with self._session.post(url, data=msgspec.json.encode(body), headers=_JSON) as response:
+                if response.status >= 400:
+                    blamed = errors.InvalidRequestError if response.status < 500 else errors.EngineFailedError
+                    raise (refusal or blamed)(f"{self.package}: {_message(await response.read())}")
+                yield response
+        except aiohttp.ClientError as error:
+            raise errors.EngineFailedError(f"{self.package} stopped answering: {error}") from error
+
+    async def _call(self, path: str, body: Json, refusal: type[errors.FleetError] | None = None) -> Any:
+        async with self.post(path, body, refusal) as response:
+            return msgspec.json.decode(await response.read())
+
+    async def _control(self, path: str, **body: object) -> None:
+        await self._call(path, body, errors.EngineFailedError)
+
+
+def label_of(stamp: Stamp) -> str:
+    return f"{stamp.serial}:{stamp.version}"
+
+
+def sample(tokens: list[int], logprobs: list[float], spans: list[Json], text: str, finish: str) -> Sample:
+    """A sample from an engine's reply, which must be complete and name every token's weights."""
+    if finish not in ("stop", "length"):
+        raise errors.EngineFailedError(f"the engine ended the request with {finish!r}")
+    runs = []
+    for span in spans:
+        serial, _, version = span["version"].partition(":")
+        runs.append(Span(version=int(version), serial=int(serial), length=span["end"] - span["start"]))
+    if not len(tokens) == len(logprobs) == sum(run.length for run in runs):
+        raise errors.EngineFailedError("the engine's tokens, logprobs and versions differ in number")
+    reason: FinishReason = "stop" if finish == "stop" else "length"
+    return Sample(tokens=tokens, logprobs=logprobs, spans=runs, text=text, finish_reason=reason)
+
+
+def _message(body: bytes) -> str:
+    try:
+        error = msgspec.json.decode(body)
+        return str(error.get("error", error)["message"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return body[:500].decode(errors="replace")

@@ -1,0 +1,94 @@
+"""SGLang."""
+
+import os
+from pathlib import Path
+
+from enginefleet.api.agent import EngineConfig
+from enginefleet.api.errors import LoadFailedError
+from enginefleet.api.generation import GenerateRequest, Sample
+from enginefleet.api.revision import Stamp
+from enginefleet_engine.drivers.base import HOST, Driver, label_of, sample
+
+_CPU_KV_TOKENS = 16384
+
+
+class SglangDriver(Driver):
+    package = "sglang"
+    supported = "1.0"
+
+    @classmethod
+    def environment(cls, config: EngineConfig) -> dict[str, str]:
+        variables = super().environment(config) | {
+            "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # Or /health hangs while the engine is paused.
+            "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",  # Before temperature, like vLLM's.
+            "SGLANG_HOST_IP": HOST,  # Or it opens a socket to a public address to learn its own.
+        }
+        if config.device == "cpu":
+            variables["SGLANG_USE_CPU_ENGINE"] = "1"
+            if config.tensor_parallel > 1:
+                cores = sorted(os.sched_getaffinity(0))
+                bound = (str(cores[rank % len(cores)]) for rank in range(config.tensor_parallel))
+                variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(bound)
+        return variables
+
+    def arguments(self, model: Path) -> list[str]:
+        config = self.config
+        arguments = [
+            *("-m", "sglang.launch_server"),
+            f"--model-path={model}",
+            f"--served-model-name={config.model_name}",
+            f"--host={HOST}",
+            f"--port={self.port}",
+            f"--dtype={config.dtype}",
+            f"--tp-size={config.tensor_parallel}",
+            "--sleep-on-idle",  # A spinning scheduler would starve the plug-in's threads.
+            "--log-level-http=warning",
+        ]
+        if config.max_model_len:
+            arguments.append(f"--context-length={config.max_model_len}")
+        if config.device == "cpu":
+            arguments += [
+                "--device=cpu",
+                "--attention-backend=torch_native",
+                "--sampling-backend=pytorch",
+                "--grammar-backend=none",
+                f"--max-total-tokens={_CPU_KV_TOKENS}",
+            ]
+        return arguments
+
+    async def pause(self) -> None:
+        await self._control("/pause_generation", mode="in_place")
+
+    async def load(self, checkpoint: Path) -> None:
+        # A flush would be refused while requests are running. The cache is salted instead.
+        body = {"model_path": str(checkpoint), "flush_cache": False}
+        await self._call("/update_weights_from_disk", body, LoadFailedError)
+
+    async def label(self, stamp: Stamp) -> None:
+        await self._control("/update_weight_version", new_version=label_of(stamp), abort_all_requests=False)
+
+    async def resume(self) -> None:
+        await self._control("/continue_generation", torch_empty_cache=False)
+
+    async def generate(self, request: GenerateRequest, prompt: list[int], salt: str) -> list[Sample]:
+        sampling = {
+            "n": request.n,
+            "max_new_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
+            "stop_token_ids": request.stop_token_ids,
+            "ignore_eos": request.ignore_eos,
+        }
+        body = {"input_ids": prompt, "sampling_params": sampling, "cache_salt": salt, "return_logprob": True}
+        reply = await self._call("/generate", body)
+        return [
+            sample(
+                output["output_ids"],
+                [row[0] for row in output["meta_info"]["output_token_logprobs"]],
+                output["meta_info"]["weight_versions"],
+                output["text"],
+                output["meta_info"]["finish_reason"]["type"],
+            )
+            for output in (reply if isinstance(reply, list) else [reply])
+        ]

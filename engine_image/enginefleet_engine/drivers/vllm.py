@@ -1,0 +1,89 @@
+"""vLLM."""
+
+from pathlib import Path
+
+from enginefleet.api.agent import EngineConfig
+from enginefleet.api.errors import LoadFailedError
+from enginefleet.api.generation import GenerateRequest, Sample
+from enginefleet.api.revision import Stamp
+from enginefleet_engine.drivers.base import HOST, Driver, label_of, sample
+
+_CPU_KV_CACHE = "1G"
+
+
+class VllmDriver(Driver):
+    package = "vllm"
+    supported = "0.36"
+
+    @classmethod
+    def environment(cls, config: EngineConfig) -> dict[str, str]:
+        variables = super().environment(config) | {
+            "VLLM_SERVER_DEV_MODE": "1",  # The pause and reload routes.
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": HOST,  # Or it opens a socket to a public address to learn its own.
+        }
+        if config.device == "cpu":
+            variables |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+            # Without this, a lone CPU worker gets a process of its own, which takes half a minute to start.
+            variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} if config.tensor_parallel == 1 else {}
+        return variables
+
+    def arguments(self, model: Path) -> list[str]:
+        config = self.config
+        arguments = [
+            *("-m", "vllm.entrypoints.cli.main", "serve", str(model)),
+            f"--served-model-name={config.model_name}",
+            f"--host={HOST}",
+            f"--port={self.port}",
+            f"--dtype={config.dtype}",
+            f"--tensor-parallel-size={config.tensor_parallel}",
+            "--worker-cls=enginefleet_engine.plugin.vllm.Worker",
+            "--logprobs-mode=raw_logprobs",
+            "--enable-scale-out",  # The token-in, token-out route.
+            "--disable-uvicorn-access-log",
+        ]
+        if config.max_model_len:
+            arguments.append(f"--max-model-len={config.max_model_len}")
+        if config.device == "cpu":
+            arguments += [
+                "--enforce-eager",
+                f"--kv-cache-memory-bytes={_CPU_KV_CACHE}",
+                '-cc.custom_ops=["none"]',
+            ]
+        return arguments
+
+    async def pause(self) -> None:
+        await self._control("/pause?mode=keep&clear_cache=false")
+
+    async def load(self, checkpoint: Path) -> None:
+        call = {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint)}}
+        await self._call("/collective_rpc", call, LoadFailedError)
+
+    async def label(self, stamp: Stamp) -> None:
+        await self._control("/update_weight_version", new_version=label_of(stamp))
+
+    async def resume(self) -> None:
+        await self._control("/resume")
+
+    async def generate(self, request: GenerateRequest, prompt: list[int], salt: str) -> list[Sample]:
+        sampling = {
+            "n": request.n,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k or 0,
+            "stop_token_ids": request.stop_token_ids,
+            "ignore_eos": request.ignore_eos,
+            "logprobs": 0,
+        }
+        body = {"token_ids": prompt, "sampling_params": sampling, "cache_salt": salt, "output_mode": "text"}
+        return [
+            sample(
+                choice["token_ids"],
+                [entry["logprob"] for entry in choice["logprobs"]["content"]],
+                choice["weight_versions"],
+                choice["text"],
+                choice["finish_reason"],
+            )
+            for choice in (await self._call("/inference/v1/generate", body))["choices"]
+        ]

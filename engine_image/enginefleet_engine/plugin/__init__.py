@@ -1,0 +1,1 @@
+"""Loaded into each of the engine's workers, through the engine's own hooks."""
