@@ -1,0 +1,41 @@
+"""Kubernetes Events for what happened to a resource."""
+
+import logging
+
+from enginefleet.api.base import API_VERSION, Resource, Status
+from enginefleet.kube.client import Kube, KubeError, now
+
+log = logging.getLogger(__name__)
+
+
+async def record(kube: Kube, about: Resource, reason: str, message: str, *, warning: bool = False) -> None:
+    meta, kind = about.metadata, type(about).__name__
+    log.info("%s %s/%s: %s: %s", kind, meta.namespace, meta.name, reason, message)
+    subject = {"apiVersion": API_VERSION, "kind": kind, "namespace": meta.namespace, "name": meta.name}
+    event = {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"namespace": meta.namespace, "generateName": f"{meta.name[:50].rstrip('.-')}-"},
+        "involvedObject": subject | {"uid": meta.uid},
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message[:1000],
+        "source": {"component": "enginefleet"},
+        "firstTimestamp": now(),
+        "lastTimestamp": now(),
+        "count": 1,
+    }
+    try:
+        await kube.create(event)
+    except KubeError as error:
+        log.warning("could not record the event: %s", error)
+
+
+async def record_change(kube: Kube, about: Resource, old: Status, new: Status) -> None:
+    """Record that the resource has become ready or has stalled."""
+    for kind in ("Ready", "Stalled"):
+        before, after = old.condition(kind), new.condition(kind)
+        if after is None or after.status == "False":
+            continue
+        if before is None or (before.status, before.message) != (after.status, after.message):
+            await record(kube, about, after.reason, after.message, warning=kind == "Stalled")

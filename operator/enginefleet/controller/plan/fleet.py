@@ -1,0 +1,127 @@
+"""One whole pass over a fleet, from what was observed to what should be written and sent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from enginefleet.api.agent import Goal
+from enginefleet.api.base import Status
+from enginefleet.api.errors import Failure
+from enginefleet.api.fleet import EngineFleet, FleetStatus, Images
+from enginefleet.api.group import WeightGroup
+from enginefleet.api.names import Names
+from enginefleet.api.rollout import ModelRollout
+from enginefleet.controller.plan import status as report
+from enginefleet.controller.plan.engines import Engine
+from enginefleet.controller.plan.goals import plan_goals
+from enginefleet.controller.plan.group import group_obstacle, plan_group
+from enginefleet.controller.plan.status import Verdict
+from enginefleet.controller.plan.versions import plan_weights
+
+Dependent = ModelRollout | WeightGroup
+D = TypeVar("D", ModelRollout, WeightGroup)
+
+
+@dataclass(frozen=True)
+class Observation:
+    fleet: EngineFleet
+    rollouts: Sequence[ModelRollout]
+    groups: Sequence[WeightGroup]
+    engines: Sequence[Engine]
+    images: Images
+    now: str
+    gateway_ready: bool = True
+    refusal: Failure | None = None
+    """Why one of the fleet's objects could not be made."""
+    fenced: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    status: FleetStatus
+    groups: Sequence[tuple[WeightGroup, Status]]
+    rollouts: Sequence[tuple[ModelRollout, Status]]
+    goals: dict[str, Goal]
+    """To be sent only after the statuses that hold their serials and epochs are stored."""
+
+
+def plan_fleet(seen: Observation) -> Plan:
+    fleet, engines, spec = seen.fleet, seen.engines, seen.fleet.spec
+    rollout, rollouts = _in_force(seen, seen.rollouts)
+    group, groups = _in_force(seen, seen.groups)
+    before = fleet.status.weights
+    weights = plan_weights(
+        spec, before, rollout.spec.intent if rollout else None, engines, fenced=seen.fenced
+    )
+
+    if group:
+        ranked = plan_group(group, before, weights, engines)
+        weights = weights.replace(failure=weights.failure or group_obstacle(ranked))
+        groups.append((group, _say(group, ranked, report.group_verdict(ranked), seen.now)))
+        group = group.replace(status=ranked)
+    if rollout:
+        verdict = report.rollout_verdict(rollout.spec.intent, weights, engines)
+        rollouts.append((rollout, _say(rollout, report.rollout_status(rollout, weights), verdict, seen.now)))
+
+    names, current = Names(fleet.metadata.name), [engine for engine in engines if not engine.terminating]
+    status = fleet.status.replace(
+        replicas=len(current),
+        ready_replicas=sum(engine.serving for engine in current),
+        selector=names.engine_selector,
+        url=names.url(fleet.metadata.namespace),
+        version=weights.active.version if weights.active else None,
+        weights=weights,
+        images=seen.images,
+    )
+    verdict = (
+        Verdict.stalled(seen.refusal)
+        if seen.refusal
+        else report.fleet_verdict(
+            fleet, weights, engines, template=seen.images.template, gateway_ready=seen.gateway_ready
+        )
+    )
+    status = report.with_verdict(status, verdict, fleet.metadata.generation, seen.now)
+    return Plan(status, groups, rollouts, plan_goals(spec.sync, weights, group, engines))
+
+
+def plan_without_fleet(dependent: Dependent, now: str) -> Status:
+    """Resources may arrive in any order, so this is a wait and not a failure."""
+    verdict = Verdict("Reconciling", "FleetNotFound", f"There is no EngineFleet {dependent.spec.fleet}")
+    cleared = type(dependent.status)(conditions=dependent.status.conditions)
+    if isinstance(dependent, WeightGroup):
+        cleared = cleared.replace(epoch=dependent.status.epoch)
+    return _say(dependent, cleared, verdict, now)
+
+
+def _in_force(seen: Observation, dependents: Sequence[D]) -> tuple[D | None, list[tuple[D, Status]]]:
+    """The one that counts, and a status for each of the others."""
+    chosen: D | None = None
+    refused: list[tuple[D, Status]] = []
+    for dependent in dependents:
+        verdict = _refusal(seen.fleet, dependent)
+        if chosen and not verdict:
+            message = f"The fleet already has {type(chosen).__name__} {chosen.metadata.name}; edit that one"
+            verdict = Verdict("Stalled", "Duplicate", message)
+        if verdict:
+            refused.append((dependent, _say(dependent, dependent.status, verdict, seen.now)))
+        else:
+            chosen = dependent
+    return chosen, refused
+
+
+def _refusal(fleet: EngineFleet, dependent: Dependent) -> Verdict | None:
+    method = fleet.spec.sync.method
+    if dependent.is_left_from_earlier(fleet):
+        return Verdict("Stalled", "Orphaned", "It belongs to an earlier fleet of this name")
+    if isinstance(dependent, ModelRollout):
+        if method == "none":
+            return Verdict("Stalled", "SyncDisabled", "The fleet's spec.sync.method is none")
+    elif method != "nccl":
+        return Verdict("Stalled", "SyncDisabled", f"The fleet's spec.sync.method is {method}, not nccl")
+    elif dependent.spec.backend == "nccl" and fleet.spec.bundle.device == "cpu":
+        return Verdict("Stalled", "WrongBackend", "The fleet runs on CPUs, so spec.backend must be gloo")
+    return None
+
+
+def _say(dependent: Dependent, status: Status, verdict: Verdict, now: str) -> Status:
+    return report.with_verdict(status, verdict, dependent.metadata.generation, now)

@@ -1,0 +1,38 @@
+"""Which engine pods to create and to delete."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from enginefleet.controller.plan.engines import Engine
+
+
+@dataclass(frozen=True)
+class PodPlan:
+    create: tuple[int, ...] = ()
+    """Engine indices."""
+    delete: tuple[tuple[Engine, str], ...] = ()
+    """Each with the reason."""
+
+
+def plan_pods(replicas: int, template: str, engines: Sequence[Engine]) -> PodPlan:
+    remaining = [engine for engine in engines if not engine.terminating]
+    delete = [(engine, "its pod has failed") for engine in remaining if engine.finished]
+    kept: dict[int, Engine] = {}
+    # The most useful first, so that scaling down never takes a serving engine while a starting one stays.
+    for engine in sorted(remaining, key=lambda each: (not each.serving, each.index, each.pod)):
+        if engine.finished:
+            continue
+        if engine.index in kept or len(kept) == replicas:
+            delete.append((engine, "the fleet has more engines than it asks for"))
+        elif engine.template != template and not engine.serving:
+            delete.append((engine, "the fleet's spec has changed"))
+        else:
+            kept[engine.index] = engine
+
+    # Serving engines are replaced one at a time, so a spec that cannot start costs one engine at most.
+    outdated = [engine for engine in kept.values() if engine.template != template]
+    if outdated and len(kept) == replicas and all(engine.serving for engine in kept.values()):
+        delete.append((kept.pop(outdated[-1].index), "the fleet's spec has changed"))
+
+    free = [index for index in range(replicas) if index not in kept]
+    return PodPlan(create=tuple(free[: replicas - len(kept)]), delete=tuple(delete))

@@ -1,0 +1,107 @@
+"""What each resource tells its readers. Nothing here changes with the number of engines that are done."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+from enginefleet.api.base import Condition, Status
+from enginefleet.api.errors import Failure
+from enginefleet.api.fleet import EngineFleet
+from enginefleet.api.group import GroupStatus
+from enginefleet.api.revision import Intent, Weights
+from enginefleet.api.rollout import HISTORY_LENGTH, ModelRollout, RolloutStatus
+from enginefleet.controller.plan.engines import Engine
+from enginefleet.controller.plan.group import group_obstacle
+
+S = TypeVar("S", bound=Status)
+
+
+class Verdict(NamedTuple):
+    """The one condition that holds."""
+
+    state: Literal["Ready", "Reconciling", "Stalled"]
+    reason: str
+    message: str
+
+    @classmethod
+    def stalled(cls, failure: Failure) -> "Verdict":
+        return cls("Stalled", failure.reason, failure.message)
+
+
+def with_verdict(status: S, verdict: Verdict, generation: int, now: str) -> S:
+    def condition(kind: Literal["Ready", "Reconciling", "Stalled"]) -> Condition:
+        holds: Literal["True", "False"] = "True" if kind == verdict.state else "False"
+        old = status.condition(kind)
+        return Condition(
+            type=kind,
+            status=holds,
+            reason=verdict.reason,
+            message=verdict.message if kind in ("Ready", verdict.state) else "",
+            observed_generation=generation,
+            last_transition_time=old.last_transition_time if old and old.status == holds else now,
+        )
+
+    conditions = condition("Ready"), condition("Reconciling"), condition("Stalled")
+    return status.replace(observed_generation=generation, conditions=conditions)
+
+
+def fleet_verdict(
+    fleet: EngineFleet, weights: Weights, engines: Sequence[Engine], *, template: str, gateway_ready: bool
+) -> Verdict:
+    """A rollout's progress and failure are the rollout's to report, as long as the fleet serves."""
+    wanted, target = fleet.spec.replicas, weights.target
+    current = [engine for engine in engines if not engine.terminating]
+    serving = sum(engine.serving for engine in current)
+    own_target = target is not None and target.origin == "fleet"
+    if weights.rejected and weights.rejected.intent.origin == "fleet":
+        return Verdict.stalled(weights.rejected.failure)
+    if weights.failure and (own_target or not serving):
+        return Verdict.stalled(weights.failure)
+    for engine in current:
+        setback = weights.committed and engine.agent.setback_for(weights.committed.serial)
+        if setback and not engine.serving and weights.phase is None:
+            return Verdict("Stalled", setback.failure.reason, f"{engine.pod}: {setback.failure.message}")
+    if wanted and weights.active is None and target is None:
+        return Verdict(
+            "Reconciling", "WaitingForRollout", "The fleet serves nothing until it has a ModelRollout"
+        )
+    if troubled := next((engine for engine in current if engine.trouble), None):
+        assert troubled.trouble
+        return Verdict("Reconciling", troubled.trouble.reason, f"{troubled.pod}: {troubled.trouble.message}")
+    if any(engine.template != template for engine in current):
+        return Verdict("Reconciling", "Replacing", "Engines are being replaced for the new spec")
+    if serving != wanted or len(current) != wanted or (wanted and weights.active is None):
+        return Verdict("Reconciling", "Scaling", f"{serving} of {wanted} engines are serving")
+    if wanted and own_target:
+        return Verdict("Reconciling", "Loading", "The new model.source is being loaded")
+    if not gateway_ready:
+        return Verdict("Reconciling", "GatewayStarting", "The gateway is not ready")
+    return Verdict("Ready", "Serving", f"{serving} of {wanted} engines are serving")
+
+
+def rollout_status(rollout: ModelRollout, weights: Weights) -> RolloutStatus:
+    active, history = weights.active, rollout.status.history
+    if active and active not in history[:1]:
+        history = (active, *history)[:HISTORY_LENGTH]
+    return rollout.status.replace(version=active.version if active else None, history=history)
+
+
+def rollout_verdict(intent: Intent, weights: Weights, engines: Sequence[Engine]) -> Verdict:
+    if weights.rejected and intent.means(weights.rejected.intent):
+        return Verdict.stalled(weights.rejected.failure)
+    if weights.failure and (intent.means(weights.target) or not weights.target):
+        return Verdict.stalled(weights.failure)
+    if weights.target is None and intent.means(weights.active):
+        return Verdict("Ready", "RolledOut", f"The fleet serves version {intent.version}")
+    if not any(engine.present for engine in engines):
+        return Verdict("Reconciling", "WaitingForEngines", "The fleet has no engine to take the version")
+    if weights.phase and intent.means(weights.target):
+        return Verdict("Reconciling", weights.phase, f"{weights.phase} version {intent.version}")
+    return Verdict("Reconciling", "Queued", "The version before it is being committed")
+
+
+def group_verdict(status: GroupStatus) -> Verdict:
+    if failure := group_obstacle(status):
+        return Verdict.stalled(failure)
+    if not status.members:
+        return Verdict("Reconciling", "WaitingForEngines", "The fleet has no running engine")
+    return Verdict("Ready", "RanksAssigned", f"Epoch {status.epoch} has {status.world_size} ranks")

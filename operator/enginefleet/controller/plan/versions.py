@@ -1,0 +1,140 @@
+"""Which revision a fleet serves. A target is staged everywhere, committed, and fenced if an engine lags."""
+
+from collections.abc import Sequence
+
+from enginefleet.api.errors import Failure, WeightsUnavailableError
+from enginefleet.api.fleet import FleetSpec
+from enginefleet.api.revision import Intent, Rejection, Revision, Weights
+from enginefleet.controller.plan.engines import Engine, holders
+
+
+def plan_weights(
+    spec: FleetSpec, weights: Weights, rollout: Intent | None, engines: Sequence[Engine], *, fenced: int = 0
+) -> Weights:
+    """The next record. `fenced` is the highest floor that has been known for a whole gateway lease."""
+    if rollout:
+        weights = weights.replace(base_source=spec.model.source)
+    weights = _advance(weights, engines, fenced)
+    intent = rollout or _own_intent(spec, weights)
+    if (aimed := _aim(weights, intent, engines)) != weights:
+        weights = _advance(aimed, engines, fenced)
+    return weights.replace(failure=_obstacle(weights, engines))
+
+
+def _own_intent(spec: FleetSpec, weights: Weights) -> Intent | None:
+    """With no rollout: `model.source` at first or when it is changed, and otherwise whatever is served."""
+    if spec.sync.wait_for_rollout or (weights.active and weights.base_source == spec.model.source):
+        return None
+    return Intent(version=0, origin="fleet", source=spec.model.source)
+
+
+def _aim(weights: Weights, intent: Intent | None, engines: Sequence[Engine]) -> Weights:
+    if weights.rejected and not weights.rejected.intent.means(intent):
+        weights = weights.replace(rejected=None)
+    if weights.rejected or (intent and intent.means(weights.target)):
+        return weights
+    if weights.phase in ("Committing", "Fencing"):
+        # A commit is seen through, unless no engine is left to see it through.
+        if intent is None or weights.phase == "Fencing" or any(engine.up for engine in engines):
+            return weights
+        weights = weights.replace(active=weights.target if weights.active else None)
+    if intent is None or intent.means(weights.active):
+        return weights.replace(target=None, phase=None)
+    digest = intent.published.digest if intent.published else None
+    target = Revision(**dict(intent), serial=weights.serial + 1, digest=digest)
+    return weights.replace(serial=target.serial, target=target, phase="Staging")
+
+
+def _advance(weights: Weights, engines: Sequence[Engine], fenced: int) -> Weights:
+    if weights.target and weights.phase == "Staging":
+        weights = _stage(weights, weights.target, engines)
+    if weights.target and weights.phase == "Committing":
+        weights = _commit(weights, weights.target, engines)
+    if weights.target and weights.phase == "Fencing" and fenced >= weights.target.serial:
+        weights = _complete(weights, weights.target)
+    return weights
+
+
+def _voters(engines: Sequence[Engine]) -> list[Engine]:
+    """Those whose word counts in staging. An engine that is still starting catches up afterwards."""
+    return [engine for engine in engines if engine.up] or [engine for engine in engines if engine.present]
+
+
+def _stage(weights: Weights, target: Revision, engines: Sequence[Engine]) -> Weights:
+    reports = {engine.uid: engine.agent.staged_for(target.serial) for engine in _voters(engines)}
+    if target.digest is None and (first := next(filter(None, reports.values()), None)):
+        target = target.replace(digest=first.digest, pinned_source=first.pinned_source)
+    done = {uid for uid, report in reports.items() if report and report.digest == target.digest}
+
+    def is_lost(engine: Engine) -> bool:
+        setback = engine.agent.setback_for(target.serial)
+        return setback is not None and setback.tried_peers
+
+    # One engine that cannot stage, even from its peers, costs its own capacity and not the update.
+    waiting = [engine for engine in _voters(engines) if engine.uid not in done and not is_lost(engine)]
+    if done and not any(engine.up for engine in waiting):
+        return weights.replace(target=target, phase="Committing")
+    return weights.replace(target=target)
+
+
+def _commit(weights: Weights, target: Revision, engines: Sequence[Engine]) -> Weights:
+    serial = target.serial
+    arrived = [engine for engine in engines if engine.agent.serves(serial)]
+    trying = [e for e in engines if e.up and not e.agent.serves(serial) and not e.agent.setback_for(serial)]
+    if not arrived:
+        refusal = next((s for e in engines if (s := e.agent.setback_for(serial)) and s.loading), None)
+        # Engines that would have to restart are not asked to fail in the same way, one after the other.
+        hopeful = [e for e in trying if not ((staged := e.agent.staged_for(serial)) and staged.needs_restart)]
+        if refusal and weights.active and not hopeful and not target.means(weights.active):
+            return _reject(weights, weights.active, target, refusal.failure)
+        return weights
+    if trying:
+        return weights
+    stalls = [ms for engine in arrived if (ms := engine.agent.stall_milliseconds) is not None]
+    target = target.replace(stall_milliseconds=max(stalls, default=None))
+    if any(_may_serve_older(engine, serial) for engine in engines):
+        return weights.replace(target=target, phase="Fencing", floor=serial)
+    return _complete(weights, target)
+
+
+def _may_serve_older(engine: Engine, serial: int) -> bool:
+    agent = engine.agent
+    if not engine.answers:
+        return engine.running
+    if agent.serving:
+        return not agent.serves(serial)
+    return not agent.draining and 0 < agent.wanted < serial
+
+
+def _reject(weights: Weights, active: Revision, target: Revision, failure: Failure) -> Weights:
+    """Go back under a new serial, because an engine that we cannot see may have served the target's."""
+    again = active.replace(serial=weights.serial + 1, stall_milliseconds=None)
+    intent = Intent(
+        version=target.version, origin=target.origin, source=target.source, published=target.published
+    )
+    return weights.replace(
+        serial=again.serial, target=again, rejected=Rejection(intent=intent, failure=failure)
+    )
+
+
+def _complete(weights: Weights, target: Revision) -> Weights:
+    if target.origin == "fleet":
+        weights = weights.replace(base_source=target.source)
+    return weights.replace(active=target, target=None, phase=None, floor=target.serial)
+
+
+def _obstacle(weights: Weights, engines: Sequence[Engine]) -> Failure | None:
+    """Why nothing will change until somebody acts."""
+    if weights.target and weights.phase == "Staging":
+        setbacks = [engine.agent.setback_for(weights.target.serial) for engine in _voters(engines)]
+        return setbacks[0].failure if setbacks and all(setbacks) and setbacks[0] else None
+    revision, present = weights.committed, [engine for engine in engines if engine.present]
+    if revision is None or not present or any(engine.serving for engine in present):
+        return None
+    if revision.published and not holders(engines, revision.digest):
+        return WeightsUnavailableError(
+            f"no engine holds version {revision.version}; "
+            "waiting for its trainer to send it, or for a new version"
+        ).to_failure()
+    setbacks = [engine.agent.setback_for(revision.serial) for engine in present]
+    return setbacks[0].failure if all(setbacks) and setbacks[0] else None

@@ -1,0 +1,54 @@
+"""A keyed work queue: passes for one key never overlap, wake-ups coalesce, and no key waits for another."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from enginefleet.kube.client import KubeError
+from enginefleet.transport.waiting import cancel
+
+K = TypeVar("K", bound=Hashable)
+
+log = logging.getLogger(__name__)
+
+_MAX_RETRY_SECONDS = 30.0
+
+
+class Queue(Generic[K]):
+    def __init__(self, work: Callable[[K], Awaitable[float | None]]) -> None:
+        """`work` returns the seconds until it wants to run again unasked, or None if the key is gone."""
+        self._work = work
+        self._woken: dict[K, asyncio.Event] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def wake(self, key: K) -> None:
+        if key not in self._woken:
+            self._woken[key] = asyncio.Event()
+            task = asyncio.create_task(self._run(key))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        self._woken[key].set()
+
+    async def close(self) -> None:
+        await cancel(*self._tasks)
+
+    async def _run(self, key: K) -> None:
+        woken, retry = self._woken[key], 0.05
+        while True:
+            woken.clear()
+            try:
+                pause, retry = await self._work(key), 0.05
+            except Exception as error:
+                pause = retry = min(2 * retry, _MAX_RETRY_SECONDS)
+                if not isinstance(error, KubeError):
+                    log.exception("%s: the pass failed", key)
+                elif error.status != 409:  # A conflict only means that the pass read something outdated.
+                    log.warning("%s: %s", key, error)
+            if pause is None and not woken.is_set():
+                del self._woken[key]
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(woken.wait(), (pause or 0) * random.uniform(1, 1.1))

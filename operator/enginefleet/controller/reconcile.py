@@ -1,0 +1,181 @@
+"""One pass over one fleet."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import NamedTuple
+
+import aiohttp
+
+from enginefleet.api.agent import LEASE_SECONDS, Goal
+from enginefleet.api.base import Json, Status
+from enginefleet.api.errors import Failure
+from enginefleet.api.fleet import EngineFleet, Images
+from enginefleet.api.group import WeightGroup
+from enginefleet.api.names import Names
+from enginefleet.api.revision import Weights
+from enginefleet.api.rollout import ModelRollout
+from enginefleet.controller import events
+from enginefleet.controller.children import Children, ensure_children, refusal
+from enginefleet.controller.observe import observe_engine
+from enginefleet.controller.plan.engines import Engine
+from enginefleet.controller.plan.fleet import Observation, plan_fleet, plan_without_fleet
+from enginefleet.controller.plan.pods import plan_pods
+from enginefleet.controller.render.engine import choose_images, engine_pod
+from enginefleet.kube.client import PODS, Kube, KubeError, now
+from enginefleet.transport.agents import AgentLinks
+
+RESYNC_SECONDS = 60.0
+_REFUSED_SECONDS = 5.0
+_CREATES_AT_ONCE = 32
+_RELEASE = version("enginefleet")
+
+
+class Key(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Reconciler:
+    """Reads everything live from the API server. What it remembers between passes can be lost at any time."""
+
+    def __init__(
+        self,
+        key: Key,
+        kube: Kube,
+        session: aiohttp.ClientSession,
+        image_prefix: str,
+        wake: Callable[[], None],
+    ) -> None:
+        self._key = key
+        self._kube = kube
+        self._image_prefix = image_prefix
+        self._children = Children()
+        self._children_of: tuple[str, Images] | None = None
+        self._children_checked = 0.0
+        self._agents = AgentLinks(session, lambda: self._children.token, wake)
+        self._fence: tuple[int, float] | None = None
+
+    def distrust_children(self) -> None:
+        self._children_of = None
+
+    async def close(self) -> None:
+        await self._agents.close()
+
+    async def run(self) -> float | None:
+        """Returns the seconds until the next pass, or None when nothing is left of the fleet."""
+        kube, (namespace, name) = self._kube, self._key
+        fleet, rollouts, groups, pods = await asyncio.gather(
+            kube.read(EngineFleet, namespace, name),
+            kube.of_fleet(ModelRollout, namespace, name),
+            kube.of_fleet(WeightGroup, namespace, name),
+            kube.items(PODS.path(namespace), labelSelector=Names(name).engine_selector),
+        )
+        if fleet is None or fleet.metadata.deletion_timestamp:
+            # Owner references let Kubernetes clean up, even while the operator is down.
+            await self._agents.close()
+            dependents: list[ModelRollout | WeightGroup] = [*rollouts, *groups]
+            await self._write([(each, plan_without_fleet(each, now())) for each in dependents])
+            return RESYNC_SECONDS if dependents else None
+
+        images = choose_images(fleet, self._image_prefix, _RELEASE)
+        children = await self._ensure_children(fleet, images)
+        engines = await self._observe([pod for pod in pods if fleet.owns(pod)])
+        refused = children.refusal or await self._scale(fleet, images, engines)
+        plan = plan_fleet(
+            Observation(
+                fleet,
+                rollouts,
+                groups,
+                engines,
+                images,
+                now(),
+                children.gateway_ready,
+                refused,
+                self._fenced(),
+            )
+        )
+        # A serial or an epoch is stored before any agent hears of it, so a crash cannot give one out twice.
+        await self._write([(fleet, plan.status)])
+        await self._write(plan.groups)
+        await self._send(plan.goals, engines)
+        await self._write(plan.rollouts)
+        return self._time_fence(plan.status.weights) or (_REFUSED_SECONDS if refused else RESYNC_SECONDS)
+
+    async def _ensure_children(self, fleet: EngineFleet, images: Images) -> Children:
+        subject = fleet.metadata.uid, images
+        if subject != self._children_of or time.monotonic() - self._children_checked > RESYNC_SECONDS:
+            # Set first: an event that arrives during the check must make the next pass check again.
+            self._children_of, self._children_checked = subject, time.monotonic()
+            try:
+                self._children = await ensure_children(self._kube, fleet, images)
+            except KubeError:
+                self.distrust_children()
+                raise
+            if self._children.refusal:
+                self.distrust_children()
+        return self._children
+
+    async def _observe(self, pods: list[Json]) -> list[Engine]:
+        self._agents.follow(pods)
+        # Without this wait, a restarted operator would take every engine for dead.
+        for link in list(self._agents):
+            await link.tried.wait()
+        links = (self._agents.get(pod["metadata"]["uid"]) for pod in pods)
+        return [
+            observe_engine(pod, link.state if link else None) for pod, link in zip(pods, links, strict=True)
+        ]
+
+    async def _scale(self, fleet: EngineFleet, images: Images, engines: list[Engine]) -> Failure | None:
+        kube, plan = self._kube, plan_pods(fleet.spec.replicas, images.template, engines)
+        try:
+            for engine, reason in plan.delete:
+                await kube.delete(PODS.path(self._key.namespace, engine.pod), engine.uid)
+                await events.record(kube, fleet, "EngineDeleted", f"Deleted {engine.pod}: {reason}")
+            for first in range(0, len(plan.create), _CREATES_AT_ONCE):
+                batch = plan.create[first : first + _CREATES_AT_ONCE]
+                # All of a batch must have ended before the next pass counts pods, whatever failed.
+                made = await asyncio.gather(
+                    *(kube.create(engine_pod(fleet, images, index)) for index in batch),
+                    return_exceptions=True,
+                )
+                if names := [pod["metadata"]["name"] for pod in made if isinstance(pod, dict)]:
+                    await events.record(kube, fleet, "EngineCreated", f"Created {', '.join(names)}")
+                if errors := [error for error in made if isinstance(error, BaseException)]:
+                    raise errors[0]
+        except KubeError as error:
+            # The message names the pod, whose random suffix would make every attempt a new status.
+            failure = refusal(error)
+            return failure.replace(message=re.sub(r'(-engine-\d+-)\w{5}"', r'\1*"', failure.message))
+        return None
+
+    async def _send(self, goals: dict[str, Goal], engines: list[Engine]) -> None:
+        outdated = [e.uid for e in engines if e.uid in goals and e.agent.goal != goals[e.uid].id]
+        await asyncio.gather(
+            *(link.set_goal(goals[uid]) for uid in outdated if (link := self._agents.get(uid)))
+        )
+
+    async def _write(
+        self, statuses: Sequence[tuple[EngineFleet | ModelRollout | WeightGroup, Status]]
+    ) -> None:
+        for resource, status in statuses:
+            if status != resource.status:
+                await self._kube.write_status(resource, status)
+                await events.record_change(self._kube, resource, resource.status, status)
+
+    def _fenced(self) -> int:
+        return self._fence[0] if self._fence and time.monotonic() >= self._fence[1] else 0
+
+    def _time_fence(self, weights: Weights) -> float | None:
+        """Once the floor is stored and sent, every gateway learns it or stops routing within one lease."""
+        if weights.phase != "Fencing":
+            self._fence = None
+            return None
+        if self._fence is None or self._fence[0] != weights.floor:
+            self._fence = weights.floor, time.monotonic() + LEASE_SECONDS
+        return max(self._fence[1] - time.monotonic(), 0.01)

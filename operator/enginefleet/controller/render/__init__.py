@@ -1,0 +1,1 @@
+"""The objects that a fleet consists of, as pure functions of the fleet."""

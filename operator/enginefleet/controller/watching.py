@@ -1,0 +1,101 @@
+"""The operator's process. kopf watches, and its events do nothing but wake a fleet.
+
+kopf's indices are not used, because they keep objects that were deleted during a gap in the watch. Nor are
+its change handlers and timers, which would write annotations and finalizers into users' resources.
+"""
+
+import logging
+from contextlib import aclosing
+from typing import Any
+
+import aiohttp
+import kopf
+
+from enginefleet.api.base import GROUP, VERSION
+from enginefleet.api.fleet import EngineFleet
+from enginefleet.api.group import WeightGroup
+from enginefleet.api.names import MANAGED_BY
+from enginefleet.api.rollout import ModelRollout
+from enginefleet.controller.queue import Queue
+from enginefleet.controller.reconcile import Key, Reconciler
+from enginefleet.kube.client import Kube
+from enginefleet.transport.calls import new_session
+
+_RBAC = "rbac.authorization.k8s.io"
+_CHILDREN = (
+    ("", "v1", "pods"),
+    ("", "v1", "secrets"),
+    ("", "v1", "services"),
+    ("", "v1", "serviceaccounts"),
+    ("apps", "v1", "deployments"),
+    (_RBAC, "v1", "roles"),
+    (_RBAC, "v1", "rolebindings"),
+)
+
+
+class Operator:
+    def __init__(self, kube: Kube, session: aiohttp.ClientSession, image_prefix: str) -> None:
+        self._kube = kube
+        self._session = session
+        self._image_prefix = image_prefix
+        self._queue = Queue(self._reconcile)
+        self._fleets: dict[Key, Reconciler] = {}
+
+    def register(self, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
+        kopf.on.event(GROUP, VERSION, EngineFleet.plural, registry=registry)(self._on_fleet)
+        for resource in (ModelRollout, WeightGroup):
+            kopf.on.event(GROUP, VERSION, resource.plural, registry=registry)(self._on_dependent)
+        for child in _CHILDREN:
+            kopf.on.event(*child, registry=registry)(self._on_child)
+            settings.watching.label_selectors[child] = ",".join(map("=".join, MANAGED_BY.items()))
+        kopf.on.login(registry=registry)(kopf.login_via_client)
+        kopf.on.cleanup(registry=registry)(self._close)
+
+    async def _on_fleet(self, *, body: kopf.Body, **_: Any) -> None:
+        self._queue.wake(Key(body["metadata"]["namespace"], body["metadata"]["name"]))
+
+    async def _on_dependent(self, *, body: kopf.Body, **_: Any) -> None:
+        self._queue.wake(Key(body["metadata"]["namespace"], body["spec"]["fleet"]))
+
+    async def _on_child(self, *, body: kopf.Body, resource: kopf.Resource, **_: Any) -> None:
+        for owner in body["metadata"].get("ownerReferences", ()):
+            if owner["kind"] == EngineFleet.__name__:
+                key = Key(body["metadata"]["namespace"], owner["name"])
+                if resource.plural != "pods" and key in self._fleets:
+                    self._fleets[key].distrust_children()
+                self._queue.wake(key)
+
+    async def _reconcile(self, key: Key) -> float | None:
+        if key not in self._fleets:
+            self._fleets[key] = Reconciler(
+                key, self._kube, self._session, self._image_prefix, lambda: self._queue.wake(key)
+            )
+        pause = await self._fleets[key].run()
+        if pause is None:
+            del self._fleets[key]
+        return pause
+
+    async def _close(self, **_: Any) -> None:
+        await self._queue.close()
+        for reconciler in list(self._fleets.values()):
+            await reconciler.close()
+
+
+async def run(image_prefix: str, namespaces: list[str]) -> None:
+    """Run until SIGTERM, for the given namespaces or, with none, for the whole cluster."""
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # Or it logs a line for every event.
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 330
+    settings.watching.connect_timeout = 10
+    settings.networking.request_timeout = 30
+    async with aclosing(await Kube.connect()) as kube, new_session() as session:
+        Operator(kube, session, image_prefix).register(registry, settings)
+        await kopf.operator(
+            registry=registry,
+            settings=settings,
+            standalone=True,
+            clusterwide=not namespaces,
+            namespaces=namespaces,
+        )

@@ -1,0 +1,1 @@
+"""A fleet's one address. It knows nothing about any particular engine."""

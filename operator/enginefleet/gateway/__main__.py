@@ -1,0 +1,56 @@
+"""The command of a gateway's container."""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+
+from aiohttp import web
+
+from enginefleet.api import names
+from enginefleet.api.agent import DRAIN_SECONDS
+from enginefleet.api.errors import ForbiddenError, UnauthorizedError
+from enginefleet.gateway.inference import Inference
+from enginefleet.gateway.publishing import Publishing
+from enginefleet.gateway.view import View
+from enginefleet.kube.client import Kube
+from enginefleet.transport import serving
+from enginefleet.transport.calls import new_session
+from enginefleet.transport.waiting import race
+
+
+def application(view: View, tokens: serving.Tokens) -> web.Application:
+    inference, publishing = Inference(view).routes(), Publishing(view).routes()
+    for_admins = {route.handler for route in publishing}
+
+    def authorize(request: web.Request) -> None:
+        if tokens.presented(request, "admin"):
+            return
+        if not tokens.presented(request, "inference"):
+            secret = names.Names(view.name).tokens
+            raise UnauthorizedError(f"send a token from Secret {secret} as 'Authorization: Bearer TOKEN'")
+        if request.match_info.handler in for_admins:
+            raise ForbiddenError("publishing needs the admin token, and this is the inference token")
+
+    app = serving.application(authorize, ready=lambda: view.is_ready)
+    app.add_routes([*inference, *publishing])
+    return app
+
+
+async def main(terminated: Callable[[], Awaitable[object]]) -> None:
+    tokens, kube = serving.Tokens.mounted(), await Kube.connect()
+    async with aclosing(kube), new_session() as session:
+        view = View(
+            kube, session, tokens.internal, os.environ[names.NAMESPACE_ENV], os.environ[names.FLEET_ENV]
+        )
+
+        async def serve() -> None:
+            async with serving.listening(
+                application(view, tokens), names.GATEWAY_PORT, grace_seconds=DRAIN_SECONDS
+            ):
+                await terminated()
+
+        await race(view.run(), serve())
+
+
+if __name__ == "__main__":
+    serving.run(main)

@@ -1,0 +1,91 @@
+"""Binding each request to an engine, as late as possible, and to another one if that engine fails."""
+
+import math
+import random
+
+from aiohttp import web
+
+from enginefleet.api import errors
+from enginefleet.api.agent import MIN_SERIAL_HEADER
+from enginefleet.api.generation import DEFAULT_TIMEOUT_SECONDS, GENERATE_PATH, OPENAI_PATHS, TIMEOUT_HEADER
+from enginefleet.api.publishing import FLEET_PATH, FleetInfo
+from enginefleet.gateway.view import View
+from enginefleet.transport import serving
+from enginefleet.transport.agents import AgentLink
+from enginefleet.transport.waiting import deadline
+
+_ATTEMPTS = 3
+"""Engines that one request may fail on. It might be the request that kills them."""
+_PAUSE_SECONDS = 0.25
+_MAX_TIMEOUT_SECONDS = 86400
+
+
+class Inference:
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get(FLEET_PATH, self._info),
+            web.get("/v1/models", self._models),
+            *(web.post(path, self._forward) for path in (GENERATE_PATH, *OPENAI_PATHS)),
+        ]
+
+    async def _info(self, _: web.Request) -> web.Response:
+        view = self._view
+        active = view.fleet and view.fleet.status.weights.active
+        stamp = dict(active.stamp) if active else {}
+        return serving.reply(FleetInfo(name=view.name, engines=len(view.serving()), **stamp))
+
+    async def _models(self, _: web.Request) -> web.Response:
+        model = {"id": self._view.name, "object": "model", "created": 0, "owned_by": "enginefleet"}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _forward(self, request: web.Request) -> web.StreamResponse:
+        view, seconds = self._view, _timeout(request)
+        tried: set[AgentLink] = set()
+        link: AgentLink | None = None
+        failures = 0
+
+        def late() -> errors.FleetError:
+            if link:
+                return errors.DeadlineExceededError(f"engine {link.name} did not finish within {seconds:g} s")
+            return errors.UnavailableError(
+                f"no engine took the request in {seconds:g} s: {view.why_not_serving()}"
+            )
+
+        async with deadline(seconds, late):
+            body = await request.read()
+            while True:
+                candidates = await view.changes.until(view.routable)
+                link = min(candidates, key=lambda each: (each in tried, len(each.requests), random.random()))
+                try:
+                    return await self._attempt(request, body, link)
+                except (errors.UnavailableError, errors.EngineFailedError, errors.UnauthorizedError) as error:
+                    # A refusal or a vanished pod is not the request's doing, so only failures count.
+                    failures += isinstance(error, errors.EngineFailedError)
+                    if serving.has_replied(request) or failures == _ATTEMPTS:
+                        raise errors.EngineFailedError(f"engine {link.name}: {error}") from error
+                tried.add(link)
+                link = None
+                await view.changes.within(_PAUSE_SECONDS, lambda: set(view.routable()) - tried)
+
+    async def _attempt(self, request: web.Request, body: bytes, link: AgentLink) -> web.StreamResponse:
+        headers = {MIN_SERIAL_HEADER: str(self._view.floor)}
+        async with (
+            link.requests.track(),
+            link.peer.open("POST", request.path, data=body, headers=headers) as upstream,
+        ):
+            return await serving.relay(request, upstream)
+
+
+def _timeout(request: web.Request) -> float:
+    try:
+        seconds = float(request.headers.get(TIMEOUT_HEADER, DEFAULT_TIMEOUT_SECONDS))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= _MAX_TIMEOUT_SECONDS:
+        raise errors.InvalidRequestError(
+            f"{TIMEOUT_HEADER} must be in seconds, above 0 and up to {_MAX_TIMEOUT_SECONDS}"
+        )
+    return seconds

@@ -1,0 +1,171 @@
+"""The trainer's routes. A publish becomes a ModelRollout, which the operator treats like any other."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from enginefleet.api import agent, errors, publishing
+from enginefleet.api.base import API_VERSION, Json, Model
+from enginefleet.api.fleet import EngineFleet
+from enginefleet.api.group import GroupSpec, WeightGroup
+from enginefleet.api.publishing import Needs, PublishReply, PublishRequest, Terms
+from enginefleet.api.rollout import ModelRollout, RolloutSpec
+from enginefleet.gateway import admission
+from enginefleet.gateway.view import View
+from enginefleet.kube.client import Kind, KubeError
+from enginefleet.transport import serving
+from enginefleet.transport.calls import TRANSFER
+
+
+class Publishing:
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get(publishing.TERMS_PATH, self._terms),
+            web.get(publishing.TEMPLATE_PATH, self._template),
+            web.post(publishing.PUBLISH_PATH, self._publish),
+            web.get(publishing.NEEDS_PATH, self._needs),
+            web.put(publishing.UPLOAD_PATH, self._upload),
+        ]
+
+    async def _terms(self, _: web.Request) -> web.Response:
+        async with self._resources() as (fleet, rollout, group):
+            admission.check_open(fleet, rollout)
+        weights = fleet.status.weights
+        declared = group and not group.is_owned_by(fleet)
+        terms = Terms(
+            device=fleet.spec.bundle.device,
+            base=weights.committed.digest if weights.committed else None,
+            digests=tuple(each.digest for each in (weights.active, weights.target) if each and each.digest),
+            rendezvous=group.spec.rendezvous if group and declared else None,
+            waiting_for=self._view.why_not_serving(),
+        )
+        return serving.reply(terms)
+
+    async def _template(self, request: web.Request) -> web.StreamResponse:
+        digest = request.match_info["digest"]
+        for link in self._view.agents:
+            if link.state and digest in link.state.holds:
+                path = agent.TEMPLATE_PATH.format(digest=digest)
+                async with link.peer.open("GET", path, timeout=TRANSFER) as upstream:
+                    return await serving.relay(request, upstream)
+        raise errors.UnavailableError(
+            f"no engine holds the served checkpoint: {self._view.why_not_serving()}"
+        )
+
+    async def _publish(self, request: web.Request) -> web.Response:
+        """Record the publish or, if it is recorded, wait a while for its end. The client repeats the call."""
+        view, wanted = self._view, await serving.parse(request, PublishRequest)
+        async with self._resources() as (fleet, rollout, group):
+            result = admission.outcome(fleet.status.weights, wanted.publication)
+            if result is None and not (rollout and rollout.spec.published == wanted.publication):
+                if served := admission.admit(fleet, rollout, wanted):
+                    return serving.reply(PublishReply(served=served))
+                if group is None or group.is_owned_by(fleet):
+                    await self._put(
+                        fleet, WeightGroup, group, GroupSpec(fleet=view.name, **dict(wanted.rendezvous))
+                    )
+                spec = RolloutSpec(fleet=view.name, version=wanted.version, published=wanted.publication)
+                await self._put(fleet, ModelRollout, rollout, spec)
+                return serving.reply(
+                    PublishReply(waiting_for="the operator, which has not taken the version up")
+                )
+        result = result or await view.changes.within(
+            agent.HEARTBEAT_SECONDS,
+            lambda: admission.outcome((view.fleet or fleet).status.weights, wanted.publication),
+        )
+        if isinstance(result, errors.FleetError):
+            raise result
+        return serving.reply(PublishReply(served=result, waiting_for=_progress(rollout, group)))
+
+    async def _needs(self, request: web.Request) -> web.Response:
+        """Answers when the needs are others than the caller's, or for a heartbeat."""
+        known = request.query.get("known")
+        await self._view.changes.within(agent.HEARTBEAT_SECONDS, lambda: self._present_needs().id != known)
+        return serving.reply(self._present_needs())
+
+    async def _upload(self, request: web.Request) -> web.Response:
+        need = agent.Need(digest=request.match_info["digest"])
+        for link in self._view.agents:
+            if link.state and need in link.state.needs:
+                path = agent.CHECKPOINT_PATH.format(digest=need.digest)
+                async with link.peer.open("PUT", path, data=request.content, timeout=TRANSFER):
+                    return web.Response(status=204)
+        raise errors.NotFoundError(f"no engine waits for {need.digest}")
+
+    def _present_needs(self) -> Needs:
+        """A broadcast is due once every rank of its epoch waits for it, and is over when none does."""
+        ranks: Counter[agent.Need] = Counter()
+        for link in self._view.agents:
+            for need in link.state.needs if link.state else ():
+                ranks[need] += link.state.ranks if link.state else 0
+        due = [
+            need for need, count in ranks.items() if need.epoch is None or count == need.epoch.world_size - 1
+        ]
+        needs = Needs(due=tuple(due), awaited=tuple(ranks))
+        return needs.replace(id=needs.fingerprint())
+
+    @asynccontextmanager
+    async def _resources(self) -> AsyncIterator[tuple[EngineFleet, ModelRollout | None, WeightGroup | None]]:
+        """The fleet, its rollout and its group, read live. After a conflict the client asks again."""
+        view = self._view
+        try:
+            # The rollout first: what it led to is then in the fleet, and a later change fails our write.
+            rollouts, groups = await asyncio.gather(
+                view.kube.of_fleet(ModelRollout, view.namespace, view.name),
+                view.kube.of_fleet(WeightGroup, view.namespace, view.name),
+            )
+            fleet = await view.read_fleet()
+            rollout = next((each for each in rollouts if not each.is_left_from_earlier(fleet)), None)
+            yield (
+                fleet,
+                rollout,
+                next((each for each in groups if not each.is_left_from_earlier(fleet)), None),
+            )
+        except KubeError as error:
+            kind = errors.PublishRefusedError if error.status in (400, 403, 422) else errors.UnavailableError
+            raise kind(f"the API server: {error}") from error
+
+    async def _put(
+        self,
+        fleet: EngineFleet,
+        kind: type[ModelRollout | WeightGroup],
+        existing: ModelRollout | WeightGroup | None,
+        spec: Model,
+    ) -> None:
+        view = self._view
+        if existing is None:
+            metadata = {
+                "namespace": view.namespace,
+                "name": view.name,
+                "ownerReferences": [fleet.as_owner().to_json()],
+            }
+            await view.kube.create(
+                {
+                    "apiVersion": API_VERSION,
+                    "kind": kind.__name__,
+                    "metadata": metadata,
+                    "spec": spec.to_json(),
+                }
+            )
+        elif existing.spec != spec:
+            # The generation guards against other writers of the spec, but not of the status.
+            patch: list[Json] = [
+                {"op": "test", "path": "/metadata/generation", "value": existing.metadata.generation},
+                {"op": "replace", "path": "/spec", "value": spec.to_json()},
+            ]
+            await view.kube.patch(Kind.of(kind).path(view.namespace, view.name), patch)
+
+
+def _progress(rollout: ModelRollout | None, group: WeightGroup | None) -> str | None:
+    if group and group.status.failure:
+        return f"the weight group: {group.status.failure.message}"
+    ready = rollout and rollout.status.condition("Ready")
+    if rollout and ready and ready.observed_generation == rollout.metadata.generation:
+        return f"{ready.reason}: {ready.message}"
+    return None
