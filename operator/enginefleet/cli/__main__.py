@@ -1,0 +1,3 @@
+from enginefleet.cli import app
+
+app(prog_name="enginefleet")

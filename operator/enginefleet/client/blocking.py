@@ -1,0 +1,126 @@
+"""The blocking client: the asynchronous one, on a thread of its own."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Coroutine, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+
+from enginefleet.api.errors import InvalidRequestError
+from enginefleet.api.generation import DEFAULT_TIMEOUT_SECONDS, Experience
+from enginefleet.api.publishing import Published
+from enginefleet.client.fleet import AsyncFleet, Prompt, Sampling
+
+if TYPE_CHECKING:
+    from enginefleet.client.snapshot import Weights
+
+T = TypeVar("T")
+
+
+class _Thread:
+    """An event loop that keeps running between calls."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="enginefleet-client", daemon=True)
+        self._thread.start()
+
+    def run(self, call: Coroutine[object, object, T]) -> T:
+        if self._loop.is_closed():
+            call.close()
+            raise InvalidRequestError("this Fleet has been closed")
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, the engines should stop working on it.
+
+    def stop(self, fleet: AsyncFleet | None = None) -> None:
+        if threading.current_thread() is self._thread:
+            # The garbage collector can run anywhere, and a thread cannot wait for itself.
+            threading.Thread(target=self.stop, args=(fleet,), daemon=True).start()
+            return
+        if fleet:
+            self.run(fleet.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+class Fleet:
+    """`AsyncFleet` with blocking calls, which any number of threads may make at once."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        master_address: str | None = None,
+    ) -> None:
+        self._adopt(AsyncFleet(url, token=token, timeout=timeout, master_address=master_address), _Thread())
+
+    @classmethod
+    def from_cluster(
+        cls,
+        name: str,
+        *,
+        namespace: str | None = None,
+        kubeconfig: str | Path | None = None,
+        context: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        master_address: str | None = None,
+    ) -> Self:
+        """See `AsyncFleet.from_cluster`."""
+        finding = AsyncFleet.from_cluster(
+            name,
+            namespace=namespace,
+            kubeconfig=kubeconfig,
+            context=context,
+            timeout=timeout,
+            master_address=master_address,
+        )
+        fleet, thread = cls.__new__(cls), _Thread()
+        try:
+            fleet._adopt(thread.run(finding), thread)
+        except BaseException:
+            thread.stop()
+            raise
+        return fleet
+
+    def _adopt(self, fleet: AsyncFleet, thread: _Thread) -> None:
+        self._fleet = fleet
+        self._thread = thread
+        self._close = weakref.finalize(self, thread.stop, fleet)
+        self.url = fleet.url
+        self.token = fleet.token
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """See `AsyncFleet.close`."""
+        self._close()
+
+    @property
+    def version(self) -> int | None:
+        """The version that the fleet serves, or None before its first."""
+        return self._thread.run(self._fleet.version())
+
+    def generate(
+        self, prompts: Sequence[Prompt], *, timeout: float | None = None, **sampling: Unpack[Sampling]
+    ) -> list[list[Experience]]:
+        """See `AsyncFleet.generate`."""
+        return self._thread.run(self._fleet.generate(prompts, timeout=timeout, **sampling))
+
+    def publish(
+        self, weights: "Weights", *, version: int, rewind: bool = False, timeout: float | None = None
+    ) -> Published:
+        """See `AsyncFleet.publish`."""
+        from enginefleet.client.publisher import current_gpu
+
+        return self._thread.run(self._fleet._publish(weights, version, rewind, timeout, current_gpu()))

@@ -1,0 +1,211 @@
+"""The asynchronous client."""
+
+import asyncio
+import operator
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TypedDict, Unpack
+
+from pydantic import ValidationError
+from yarl import URL
+
+from enginefleet.api.base import MAX_INT64, describe
+from enginefleet.api.errors import InvalidRequestError, UnavailableError
+from enginefleet.api.generation import (
+    DEFAULT_TIMEOUT_SECONDS,
+    GENERATE_PATH,
+    TIMEOUT_HEADER,
+    Experience,
+    GenerateReply,
+    GenerateRequest,
+    Sample,
+)
+from enginefleet.api.publishing import FLEET_PATH, FleetInfo, Published
+from enginefleet.transport.calls import ConnectionLost, Peer, limit, new_session
+from enginefleet.transport.waiting import cancel
+
+if TYPE_CHECKING:
+    from enginefleet.client.publisher import Publisher
+    from enginefleet.client.snapshot import Weights
+
+Prompt = str | Sequence[int]
+
+_PROMPTS_AT_ONCE = 512
+_RECONNECT_SECONDS = 30.0
+
+
+class Sampling(TypedDict, total=False):
+    n: int
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int | None
+    stop_token_ids: list[int]
+    ignore_eos: bool
+
+
+class AsyncFleet:
+    """A fleet, by its gateway's URL and a token. Only the admin token may publish.
+
+    `timeout` limits each call, in seconds. `master_address` is this host's address as the engines reach
+    it; by default, the one that it has on its way to the fleet.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        token: str,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        master_address: str | None = None,
+    ) -> None:
+        if URL(url).scheme not in ("http", "https") or not URL(url).host:
+            raise InvalidRequestError(
+                f"the fleet's URL must start with http:// or https://, and {url!r} does not"
+            )
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.token = token.strip()
+        self._timeout = timeout
+        self._master_address = master_address
+        self._toward = self.url
+        self._resources = AsyncExitStack()
+        self._peer: Peer | None = None
+        self._publisher: Publisher | None = None
+        self._slots = asyncio.Semaphore(_PROMPTS_AT_ONCE)
+
+    @classmethod
+    async def from_cluster(
+        cls,
+        name: str,
+        *,
+        namespace: str | None = None,
+        kubeconfig: str | Path | None = None,
+        context: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT_SECONDS,
+        master_address: str | None = None,
+    ) -> Self:
+        """Find a fleet's gateway and admin token through kubeconfig, or a pod's service account."""
+        from enginefleet.client.tunnel import locate
+
+        async with AsyncExitStack() as resources:
+            url, token, toward = await locate(resources, name, namespace, kubeconfig, context, timeout)
+            fleet = cls(url, token=token, timeout=timeout, master_address=master_address)
+            fleet._toward, fleet._resources = toward, resources.pop_all()
+        return fleet
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close all connections, and stop supplying the last published version to new engines."""
+        await self._resources.aclose()
+        self._peer = self._publisher = None
+
+    async def version(self) -> int | None:
+        """The version that the fleet serves, or None before its first."""
+        return (
+            await self._gateway().call("GET", FLEET_PATH, FleetInfo, timeout=limit(self._timeout))
+        ).version
+
+    async def generate(
+        self, prompts: Sequence[Prompt], *, timeout: float | None = None, **sampling: Unpack[Sampling]
+    ) -> list[list[Experience]]:
+        """`n` samples for each prompt, in the prompts' order. A prompt is text or token ids."""
+        if isinstance(prompts, str):
+            raise InvalidRequestError("prompts must be a list; write [prompt] for a single one")
+        try:
+            requests = [
+                GenerateRequest.model_validate({"prompt": _plain(each), **sampling}) for each in prompts
+            ]
+        except ValidationError as error:
+            raise InvalidRequestError(describe(error)) from None
+        end = time.monotonic() + (timeout or self._timeout)
+        tasks = [asyncio.create_task(self._generate(request, end)) for request in requests]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            await cancel(*tasks)
+
+    async def publish(
+        self, weights: "Weights", *, version: int, rewind: bool = False, timeout: float | None = None
+    ) -> Published:
+        """Make these weights the fleet's version, and return once no request can get an older one.
+
+        `weights` is a module, a state dict or (name, tensor) pairs, named as in the served checkpoint.
+        Versions must rise, unless `rewind` says that the trainer has resumed from an earlier step.
+        """
+        from enginefleet.client.publisher import current_gpu
+
+        return await self._publish(weights, version, rewind, timeout, current_gpu())
+
+    async def _publish(
+        self, weights: "Weights", version: int, rewind: bool, timeout: float | None, gpu: int | None
+    ) -> Published:
+        from enginefleet.client.publisher import Publisher
+
+        if not hasattr(version, "__index__") or not 0 <= version <= MAX_INT64:
+            raise InvalidRequestError(
+                f"version must be a whole number from 0 to {MAX_INT64}, not {version!r}"
+            )
+        if self._publisher is None:
+            self._publisher = Publisher(self._gateway(), self._master_address, self._toward)
+            self._resources.push_async_callback(self._publisher.close)
+        seconds = timeout or self._timeout
+        return await self._publisher.publish(
+            weights, operator.index(version), rewind=rewind, seconds=seconds, gpu=gpu
+        )
+
+    def _gateway(self) -> Peer:
+        if self._peer is None:
+            session = new_session()
+            self._resources.push_async_callback(session.close)
+            self._peer = Peer(session, self.url, lambda: self.token)
+        return self._peer
+
+    async def _generate(self, request: GenerateRequest, end: float) -> list[Experience]:
+        async with self._slots:
+            lost_since = None
+            while True:
+                began = time.monotonic()
+                left = max(end - began, 0.001)
+                try:
+                    # The gateway's deadline comes first, because its error can name the cause.
+                    reply = await self._gateway().call(
+                        "POST",
+                        GENERATE_PATH,
+                        GenerateReply,
+                        request,
+                        headers={TIMEOUT_HEADER: f"{left:.3f}"},
+                        timeout=limit(left + 5),
+                    )
+                    return [_experience(reply.prompt, sample) for sample in reply.samples]
+                except ConnectionLost as error:
+                    # Generating changes nothing, so it is safe to ask the gateway's replacement.
+                    now = time.monotonic()
+                    lost_since = now if lost_since is None or now - began > _RECONNECT_SECONDS else lost_since
+                    if now >= min(end, lost_since + _RECONNECT_SECONDS):
+                        raise UnavailableError(str(error)) from error
+                await asyncio.sleep(0.25)
+
+
+def _plain(prompt: Prompt) -> object:
+    """Token ids may come as a tensor or an array."""
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def _experience(prompt: list[int], sample: Sample) -> Experience:
+    return Experience(
+        tokens=prompt + sample.tokens,
+        prompt_length=len(prompt),
+        logprobs=sample.logprobs,
+        action_mask=[1] * len(sample.tokens),
+        versions=[span.version for span in sample.spans for _ in range(span.length)],
+        serials=[span.serial for span in sample.spans for _ in range(span.length)],
+        text=sample.text,
+        finish_reason=sample.finish_reason,
+    )

@@ -1,0 +1,87 @@
+"""Installing the control plane and the engines into the cache, once."""
+
+import fcntl
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import rattler
+import uv
+import xxhash
+
+from enginefleet.api.fleet import EngineType
+from enginefleet.local.home import Home, LocalError
+
+KUBERNETES = ("kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16")
+TORCH = "torch==2.13.0"
+
+
+@contextmanager
+def _installing(folder: Path, recipe: str) -> Iterator[bool]:
+    """Yields whether the folder has to be built. Another cluster may be building it at the same moment."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    stamp, wanted = folder / ".complete", xxhash.xxh3_64_hexdigest(recipe.encode())
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        needed = not (stamp.exists() and stamp.read_text() == wanted)
+        if needed:
+            shutil.rmtree(folder, ignore_errors=True)
+        yield needed
+        stamp.write_text(wanted)
+
+
+async def install_control_plane(home: Home) -> None:
+    with _installing(home.programs.parent, " ".join(KUBERNETES)) as needed:
+        if not needed:
+            return
+        cache = home.cache / "conda"
+        try:
+            records = await rattler.solve(
+                ["conda-forge"],
+                KUBERNETES,
+                gateway=rattler.Gateway(cache_dir=cache),
+                virtual_packages=rattler.VirtualPackage.detect(),
+            )
+            await rattler.install(records, home.programs.parent, cache_dir=cache, show_progress=False)
+        except Exception as error:  # rattler's errors share no base class.
+            raise LocalError(f"cannot fetch Kubernetes from conda-forge: {error}") from error
+
+
+def engine_recipe(engine: EngineType) -> Path:
+    return Path(__file__).parent / "engines" / f"{engine}.txt"
+
+
+def install_engine(home: Home, engine: EngineType) -> Path:
+    """A virtual environment with the maker's wheel. Returns the folder of its programs."""
+    folder, wheels = home.cache / "engines" / engine, home.cache / "wheels"
+    interpreter = Path(sys.executable).resolve()
+    with _installing(folder, f"{interpreter} {TORCH} {engine_recipe(engine).read_text()}") as needed:
+        if needed:
+            tool = uv.find_uv_bin()
+            install = (tool, "pip", "install", "--quiet", "--no-config", "--python", folder)
+            _run(tool, "venv", "--quiet", "--no-config", "--python", interpreter, folder)
+            # pip picks torch, because pip's settings are where people name an index with its small CPU build.
+            _run(
+                sys.executable,
+                "-m",
+                "pip",
+                "download",
+                "--quiet",
+                "--no-deps",
+                "--dest",
+                wheels / engine,
+                TORCH,
+            )
+            _run(*install, "--find-links", wheels / engine, TORCH)
+            _run(*install, "--no-deps", "--requirement", engine_recipe(engine))
+            shutil.rmtree(wheels / engine)
+    return folder / "bin"
+
+
+def _run(*command: str | Path) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise LocalError(f"{' '.join(map(str, command))} failed: {result.stderr.strip()[-1000:]}")

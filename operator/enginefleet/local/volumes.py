@@ -1,0 +1,129 @@
+"""A pod's volumes and environment variables, read from its spec and from the API server."""
+
+import base64
+import re
+from pathlib import Path
+
+from enginefleet.api.base import Json
+from enginefleet.kube.client import SECRETS, Kind, Kube
+from enginefleet.local.credentials import Credentials
+from enginefleet.local.home import LocalError
+
+_CONFIG_MAPS = Kind("v1", "configmaps")
+_SERVICE_ACCOUNTS = Kind("v1", "serviceaccounts")
+_TOKEN_SECONDS = 365 * 86400
+
+
+class Volumes:
+    """Without root nothing can be mounted. Each volume is a folder, and paths into it are rewritten."""
+
+    def __init__(self, kube: Kube, keys: Credentials, pod: Json, folder: Path, address: str) -> None:
+        self._kube = kube
+        self._keys = keys
+        self._pod = pod
+        self._namespace = pod["metadata"]["namespace"]
+        self._folder = folder
+        self._address = address
+        self._paths: dict[str, Path] = {}
+        self._kubeconfig = folder / "kubeconfig"
+
+    async def sync(self) -> None:
+        """Make the volumes, or bring their files up to date."""
+        for volume in self._pod["spec"].get("volumes", ()):
+            if "hostPath" in volume:
+                path = Path(volume["hostPath"]["path"])
+                if volume["hostPath"].get("type") == "Directory" and not path.is_dir():
+                    raise LocalError(f"hostPath {path} is not a folder")
+            else:
+                path = self._folder / "volumes" / volume["name"]
+                path.mkdir(parents=True, exist_ok=True)
+                await self._fill(volume, path)
+            self._paths[volume["name"]] = path
+
+    async def resolve(self, container: Json) -> tuple[list[str], dict[str, str]]:
+        """The container's command line and variables, with references and mount paths replaced."""
+        variables = {"KUBECONFIG": str(self._kubeconfig)} if self._kubeconfig.exists() else {}
+
+        def expand(text: str) -> str:
+            return re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text)
+
+        for entry in container.get("env", ()):
+            value = (
+                await self._value(entry["valueFrom"])
+                if "valueFrom" in entry
+                else expand(entry.get("value", ""))
+            )
+            variables[entry["name"]] = value
+        mounts = {
+            m["mountPath"]: self._paths[m["name"]] / m.get("subPath", "")
+            for m in container.get("volumeMounts", ())
+        }
+
+        def relocate(text: str) -> str:
+            inside = [mount for mount in mounts if f"{text}/".startswith(f"{mount.rstrip('/')}/")]
+            return (
+                str(mounts[mount := max(inside, key=len)]) + text[len(mount.rstrip("/")) :]
+                if inside
+                else text
+            )
+
+        command = [relocate(expand(word)) for word in (*container["command"], *container.get("args", ()))]
+        return command, {name: relocate(value) for name, value in variables.items()}
+
+    async def _fill(self, volume: Json, path: Path) -> None:
+        if source := volume.get("secret"):
+            data = await self._read(SECRETS, source["secretName"])
+        elif source := volume.get("configMap"):
+            data = await self._read(_CONFIG_MAPS, source["name"])
+        elif any("serviceAccountToken" in each for each in volume.get("projected", {}).get("sources", ())):
+            return await self._log_in()
+        elif "emptyDir" in volume:
+            return None
+        else:
+            raise LocalError(
+                f"the local cluster has no volumes like {volume['name']}: {sorted(volume.keys() - {'name'})}"
+            )
+        for item in source.get("items") or [{"key": key, "path": key} for key in data]:
+            file = path / item["path"]
+            file.parent.mkdir(parents=True, exist_ok=True)
+            (self._folder / "incoming").write_bytes(_pick(data, item["key"]))
+            (self._folder / "incoming").replace(file)
+        return None
+
+    async def _log_in(self) -> None:
+        """Clients look for the account's token at a fixed path, so it is given as a kubeconfig instead."""
+        if self._kubeconfig.exists():
+            return
+        meta = self._pod["metadata"]
+        bound = {"apiVersion": "v1", "kind": "Pod", "name": meta["name"], "uid": meta["uid"]}
+        path = _SERVICE_ACCOUNTS.path(self._namespace, self._pod["spec"]["serviceAccountName"], "token")
+        answer = await self._kube.request(
+            "POST", path, {"spec": {"expirationSeconds": _TOKEN_SECONDS, "boundObjectRef": bound}}
+        )
+        self._keys.write_kubeconfig(
+            self._kubeconfig, namespace=self._namespace, token=answer["status"]["token"]
+        )
+
+    async def _value(self, source: Json) -> str:
+        for key, kind in (("secretKeyRef", SECRETS), ("configMapKeyRef", _CONFIG_MAPS)):
+            if reference := source.get(key):
+                return _pick(await self._read(kind, reference["name"]), reference["key"]).decode()
+        fields = {
+            "status.podIP": self._address,
+            "spec.nodeName": self._pod["spec"]["nodeName"],
+            **{f"metadata.{key}": self._pod["metadata"][key] for key in ("name", "namespace", "uid")},
+        }
+        if (field := source.get("fieldRef", {}).get("fieldPath")) not in fields:
+            raise LocalError(f"the local cluster cannot fill a variable from {source}")
+        return str(fields[field])
+
+    async def _read(self, kind: Kind, name: str) -> dict[str, bytes]:
+        body = await self._kube.request("GET", kind.path(self._namespace, name))
+        decode = base64.b64decode if kind == SECRETS else str.encode
+        return {key: decode(value) for key, value in body.get("data", {}).items()}
+
+
+def _pick(data: dict[str, bytes], key: str) -> bytes:
+    if key not in data:
+        raise LocalError(f"there is no key {key}, only {sorted(data)}")
+    return data[key]
