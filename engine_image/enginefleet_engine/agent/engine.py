@@ -141,7 +141,7 @@ async def running(
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
                 *driver.arguments(model),
-                env=driver.environment(config) | {SOCKETS_ENV: sockets},
+                env=driver.environment(config) | driver.credentials | {SOCKETS_ENV: sockets},
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,

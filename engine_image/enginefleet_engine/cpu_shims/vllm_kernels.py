@@ -31,6 +31,7 @@ def install() -> None:
     _cpu_ops.combine_sampled_and_draft_tokens_cpu = _feed_last_tokens
     _cpu_ops.post_update_cpu = _book_step
     _cpu_ops.get_prompt_logprobs_token_ids_cpu = _next_prompt_tokens
+    _cpu_ops.apply_logit_bias_cpu = _bias
     _cpu_ops.gumbel_sample_cpu = _sample
 
 
@@ -148,6 +149,18 @@ def _next_prompt_tokens(count: int, starts: Tensor, slots: Tensor, done: Tensor,
         following = tokens[slot, done[slot] + 1 :][: here.stop - here.start]
         out[here][: len(following)] = following
     return out
+
+
+def _bias(logits: Tensor, slots: Tensor, positions: Tensor, *state: Tensor) -> None:
+    n_allowed, allowed, n_biased, biased, biases, min_lengths, n_stops, _, stops = state[:9]
+    for row, slot in enumerate(slots.tolist()):
+        if n_allowed[slot]:
+            banned = torch.ones_like(logits[row], dtype=torch.bool)
+            banned[allowed[slot, : n_allowed[slot]].long()] = False
+            logits[row, banned] = -torch.inf
+        logits[row, biased[slot, : n_biased[slot]].long()] += biases[slot, : n_biased[slot]]
+        if positions[row] + 1 < min_lengths[slot]:
+            logits[row, stops[slot, : n_stops[slot]].long()] = -torch.inf
 
 
 def _sample(

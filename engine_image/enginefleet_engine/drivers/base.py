@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -21,13 +22,13 @@ from enginefleet.transport.calls import limit
 
 HOST = "127.0.0.1"
 _CPU_SHIMS = Path(__file__).parent.parent / "cpu_shims"
-_JSON = {"Content-Type": "application/json"}
 
 
 class Driver(ABC):
     """Speaks to one run of an engine on a loopback port."""
 
     package: ClassVar[str]
+    key_variable: ClassVar[str]
     supported: ClassVar[str]
     """The one minor release whose routes and hooks this driver was checked against."""
 
@@ -35,6 +36,10 @@ class Driver(ABC):
         self.config = config
         self.port = port
         self._session = session
+        key = secrets.token_urlsafe()
+        self.credentials = {self.key_variable: key}
+        """For the engine's environment. Only the agent knows the key."""
+        self._headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
 
     @classmethod
     def check_installed(cls) -> None:
@@ -62,7 +67,7 @@ class Driver(ABC):
             path = filter(None, [str(_CPU_SHIMS / "site"), os.environ.get("PYTHONPATH")])
             variables |= {
                 "PYTHONPATH": os.pathsep.join(path),
-                "CUDA_VISIBLE_DEVICES": "",
+                "CUDA_VISIBLE_DEVICES": "-1",  # An empty value would tell vLLM that a GPU is yet to come.
                 "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
                 "TOKENIZERS_PARALLELISM": "false",
                 "TORCHDYNAMO_DISABLE": "1",  # Compiling would need a C++ compiler, and minutes.
@@ -113,7 +118,9 @@ class Driver(ABC):
         """A successful response. By default an error status blames the request if 4xx, else the engine."""
         url = f"http://{HOST}:{self.port}{path}"
         try:
-            async with self._session.post(url, data=msgspec.json.encode(body), headers=_JSON) as response:
+            async with self._session.post(
+                url, data=msgspec.json.encode(body), headers=self._headers
+            ) as response:
                 if response.status >= 400:
                     blamed = errors.InvalidRequestError if response.status < 500 else errors.EngineFailedError
                     raise (refusal or blamed)(f"{self.package}: {_message(await response.read())}")

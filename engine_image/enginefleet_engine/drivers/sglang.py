@@ -14,6 +14,7 @@ _CPU_KV_TOKENS = 16384
 
 class SglangDriver(Driver):
     package = "sglang"
+    key_variable = "SGLANG_ADMIN_API_KEY"
     supported = "1.0"
 
     @classmethod

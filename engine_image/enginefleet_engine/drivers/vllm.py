@@ -1,5 +1,6 @@
 """vLLM."""
 
+import secrets
 from pathlib import Path
 
 from enginefleet.api.agent import EngineConfig
@@ -13,6 +14,7 @@ _CPU_KV_CACHE = "1G"
 
 class VllmDriver(Driver):
     package = "vllm"
+    key_variable = "VLLM_API_KEY"
     supported = "0.36"
 
     @classmethod
@@ -37,6 +39,8 @@ class VllmDriver(Driver):
             f"--port={self.port}",
             f"--dtype={config.dtype}",
             f"--tensor-parallel-size={config.tensor_parallel}",
+            # The default is 0, with which all engines would draw the same samples for a prompt.
+            f"--seed={secrets.randbits(31)}",
             "--worker-cls=enginefleet_engine.plugin.vllm.Worker",
             "--logprobs-mode=raw_logprobs",
             "--enable-scale-out",  # The token-in, token-out route.

@@ -139,14 +139,23 @@ class Container:
             self.log().write_text(f"{error}\n")
             return 128
         self._update(state={"running": {"startedAt": started_at}}, containerID=f"process://{process.pid}")
-        probing = asyncio.create_task(self._probe())
+        tending = (
+            asyncio.create_task(self._probe()),
+            asyncio.create_task(self._track_shared_memory(process.pid)),
+        )
         try:
             return await exit_code(process)
         finally:
             self._process = None
-            await cancel(probing)
+            await cancel(*tending)
             await asyncio.to_thread(sandbox.processes.end, process.pid)  # Nothing outlives a container.
             process.poll()
+
+    async def _track_shared_memory(self, pid: int) -> None:
+        """All along, because the processes that made it may be gone before the container is."""
+        while True:
+            await asyncio.sleep(2)
+            self._sandbox.processes.note_shared_memory(pid)
 
     async def _probe(self) -> None:
         startup, liveness, readiness = (self._spec.get(name) for name in _PROBES)

@@ -11,12 +11,15 @@ from pathlib import Path
 
 import psutil
 
+_SHARED_MEMORY = Path("/dev/shm")
+
 
 class Processes:
     """Each process leads a session of its own, and is on record in a folder until that session is empty."""
 
     def __init__(self, state: Path) -> None:
         self._records = state / "processes"
+        self._notes = state / "shared-memory"
 
     def start(
         self,
@@ -54,13 +57,30 @@ class Processes:
             recorded, present = record.read_text(), _identity(pid)
             # A session's id is not given to a new process while the session has members.
             ours = recorded == present if present else recorded.startswith(_boot())
+            if ours:
+                self.note_shared_memory(pid)
             deadline = time.monotonic() + 10
             while ours and (members := _session(pid)) and time.monotonic() < deadline:
                 for member in members:
                     with suppress(ProcessLookupError):
                         os.kill(member, signal.SIGKILL)
                 time.sleep(0.02)
+            for note in self._notes.glob(f"{pid}-*"):
+                with suppress(FileNotFoundError):
+                    if note.name == f"{pid}-{note.stat().st_ino}":
+                        note.resolve().unlink()
+                note.unlink()
             record.unlink()
+
+    def note_shared_memory(self, pid: int) -> None:
+        """Record what a session has made in /dev/shm, which in a real pod would vanish with the pod."""
+        began, used = (self._records / str(pid)).stat().st_mtime, _shared_inodes(_session(pid))
+        self._notes.mkdir(exist_ok=True)
+        for path in _SHARED_MEMORY.iterdir():
+            with suppress(FileNotFoundError, FileExistsError):
+                status = path.lstat()
+                if status.st_ino in used and status.st_uid == os.getuid() and status.st_ctime >= began:
+                    (self._notes / f"{pid}-{status.st_ino}").symlink_to(path)
 
     def end_all(self) -> None:
         for record in list(self._records.glob("*")):
@@ -93,3 +113,19 @@ def _session(leader: int) -> list[int]:
             if os.getsid(pid) == leader and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
                 members.append(pid)
     return members
+
+
+def _shared_inodes(pids: list[int]) -> set[int]:
+    """By inode, because a semaphore is mapped under a temporary name."""
+    inodes = set()
+    for pid in pids:
+        with suppress(OSError, psutil.Error):
+            mapped = (
+                line.split()
+                for line in Path(f"/proc/{pid}/maps").read_text().splitlines()
+                if "/dev/shm/" in line
+            )
+            inodes |= {int(fields[4]) for fields in mapped}
+            opened = (Path(file.path) for file in psutil.Process(pid).open_files())
+            inodes |= {path.stat().st_ino for path in opened if path.parent == _SHARED_MEMORY}
+    return inodes

@@ -41,6 +41,7 @@ class Channel:
         self._seconds = epoch.rendezvous.timeout_seconds
         self._nccl = epoch.rendezvous.backend == "nccl"
         self._aborted = threading.Event()
+        self._busy = threading.Lock()
         self._group: Any = None
 
     def send(self, data: torch.Tensor) -> None:
@@ -72,29 +73,33 @@ class Channel:
 
     def abort(self) -> None:
         self._aborted.set()
-        last_reference, self._group = [self._group], None
-        if last_reference[0] is not None and self._nccl:
-            last_reference[0].abort()
-        # Freeing a gloo group waits for its pending work to time out, which the next epoch must not.
-        threading.Thread(target=last_reference.clear, name="enginefleet-leave", daemon=True).start()
+        if self._nccl and (group := self._group):
+            group.abort()
+        if self._busy.acquire(blocking=False):  # Otherwise the operation sees the flag, and lets go itself.
+            self._group = None
+            self._busy.release()
 
     @contextmanager
     def _operation(self) -> Iterator[None]:
         meeting = self.epoch.rendezvous
         step = f"join the group at {meeting.master_address}:{meeting.master_port}"
-        try:
-            with self._side_stream():
-                if self._group is None:
-                    self._join()
-                step = "finish the broadcast"
-                yield
-        except BaseException as error:
-            # After an abort from another thread, the group is gone: that is the AttributeError.
-            cause = "it was aborted" if self._aborted.is_set() else str(error).strip().partition("\n")[0]
-            self.abort()
-            if isinstance(error, RuntimeError | TimeoutError | AttributeError):
-                raise GroupFailedError(f"rank {self._rank} could not {step}: {cause}") from None
-            raise
+        with self._busy:
+            try:
+                self._check_not_aborted()
+                with self._side_stream():
+                    if self._group is None:
+                        self._join()
+                    step = "finish the broadcast"
+                    yield
+            except BaseException as error:
+                cause = "it was aborted" if self._aborted.is_set() else str(error).strip().partition("\n")[0]
+                self.abort()
+                # Freeing a gloo group waits for its pending work to time out, which the next epoch must not.
+                last_reference, self._group = [self._group], None
+                threading.Thread(target=last_reference.clear, name="enginefleet-leave", daemon=False).start()
+                if isinstance(error, RuntimeError | TimeoutError):
+                    raise GroupFailedError(f"rank {self._rank} could not {step}: {cause}") from None
+                raise
 
     def _side_stream(self) -> AbstractContextManager[object]:
         """On the default stream, a collective would wait for the forward pass and hold up the next."""
@@ -159,5 +164,8 @@ class Channel:
             if time.monotonic() > end:
                 raise TimeoutError(f"{trouble} within {self._seconds} s")
             time.sleep(pause)
+        self._check_not_aborted()
+
+    def _check_not_aborted(self) -> None:
         if self._aborted.is_set():
             raise RuntimeError("aborted")

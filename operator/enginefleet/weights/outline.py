@@ -138,7 +138,9 @@ class Outline(Model):
         if self.config.get("quantization_config") != served.config.get("quantization_config"):
             return
         new, old = self._shapes(), served._shapes()
-        if self._may_lack_head(new) and served._may_lack_head(old):
+        lacking = [outline for outline, shapes in ((self, new), (served, old)) if OUTPUT_HEAD not in shapes]
+        # A tied output head may be stored or left out. transformers omits the setting when it is the default.
+        if lacking and lacking[0].config.get("tie_word_embeddings") is not False:
             new.pop(OUTPUT_HEAD, None)
             old.pop(OUTPUT_HEAD, None)
         for name in sorted(new.keys() | old.keys()):
@@ -151,6 +153,3 @@ class Outline(Model):
     def _shapes(self) -> dict[str, list[int]]:
         # Old checkpoints store rotary frequencies, which engines compute for themselves.
         return {t.name: list(t.shape) for t in self.tensors if not t.name.endswith("rotary_emb.inv_freq")}
-
-    def _may_lack_head(self, shapes: dict[str, list[int]]) -> bool:
-        return OUTPUT_HEAD in shapes or self.config.get("tie_word_embeddings") is not False
