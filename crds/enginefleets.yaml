@@ -561,6 +561,10 @@ spec:
                     type: string
                     description: The `model.source` that is accounted for. When the spec names another, that one
                       is loaded.
+                  templateSource:
+                    type: string
+                    description: The last source served. Published versions have its config, tokenizer and tensor
+                      shapes.
               images:
                 required:
                 - template

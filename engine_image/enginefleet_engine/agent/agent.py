@@ -54,7 +54,7 @@ class Agent:
         try:
             await race(self._supervisor.run(), self._keep_up())
         finally:
-            self._staging.want(None, None)
+            self._staging.want(None)
 
     def set_goal(self, goal: Goal) -> None:
         if goal.serial < self.goal.serial or goal.floor < self.goal.floor:
@@ -101,7 +101,7 @@ class Agent:
 
     def _retarget(self) -> None:
         before = self._staging.serve
-        self._staging.want(self._boot_delivery() or self.goal.serve, self.goal.stage)
+        self._staging.want(self._boot_delivery() or self.goal.serve, self.goal.stage, self.goal.template)
         if self._staging.serve is not before:
             self.changes.notify()
 

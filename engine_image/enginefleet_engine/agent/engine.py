@@ -133,7 +133,7 @@ async def running(
     kind = DRIVERS[config.type]
     kind.check_installed()
     with socket.create_server((HOST, 0)) as probe:
-        driver = kind(config, session, probe.getsockname()[1])
+        driver = kind(config, session, probe.getsockname()[1], checkpoint.outline.vocabulary)
     model = store.scratch()
     try:
         link_files(checkpoint, model)

@@ -17,6 +17,7 @@ from enginefleet_engine.agent.gate import Gate
 _OBJECT_START = re.compile(rb"^((?:data: )?\{)(?=\")", re.MULTILINE)
 # SGLang's sessions continue from a KV cache whatever its salt, and vLLM's transfers bring one from outside.
 _UNSALTED = ("session_params", "kv_transfer_params")
+_PROMPTS = str | list[str | int | list[int]] | None
 
 
 class Inference:
@@ -34,6 +35,11 @@ class Inference:
         wanted = await serving.parse(request, GenerateRequest)
         async with self._gate.admit(_min_serial(request)) as (driver, stamps):
             prompt = await driver.tokenize(wanted.prompt) if isinstance(wanted.prompt, str) else wanted.prompt
+            _check_token_ids(prompt, driver.vocabulary)
+            # One engine would refuse this, and the other would cut the reply short.
+            if len(prompt) + wanted.max_tokens > (most := await driver.context_length()):
+                asked = f"{len(prompt)} prompt tokens and max_tokens {wanted.max_tokens}"
+                raise InvalidRequestError(f"{asked} exceed the model's limit of {most}")
             samples = await driver.generate(wanted, prompt, _salt(stamps[-1]))
         return serving.reply(GenerateReply(prompt=prompt, samples=samples))
 
@@ -51,6 +57,7 @@ class Inference:
                 f"{refused[0]} is not supported: it could reuse another version's cache"
             )
         async with self._gate.admit(_min_serial(request)) as (driver, stamps):
+            _check_token_ids(_token_ids(body), driver.vocabulary)
             body["cache_salt"] = _salt(stamps[0], body.get("cache_salt"))
             async with driver.post(request.path, body) as upstream:
                 return await serving.relay(request, upstream, lambda data: _stamp(data, stamps))
@@ -58,6 +65,26 @@ class Inference:
 
 def _min_serial(request: web.Request) -> int:
     return int(request.headers.get(MIN_SERIAL_HEADER, 0))
+
+
+def _check_token_ids(ids: list[int], vocabulary: int) -> None:
+    """SGLang dies of an id that is out of range, and the gateway would carry it on to the next engine."""
+    if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+        raise InvalidRequestError(f"token ids must be from 0 to {vocabulary - 1}")
+
+
+def _token_ids(body: Json) -> list[int]:
+    """All ids in an OpenAI request: its prompt is text, ids, or a list of either."""
+    try:
+        prompts = msgspec.convert(body.get("prompt"), _PROMPTS)
+        ids = msgspec.convert(body.get("input_ids") or [], list[int])
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"the prompt is neither text nor token ids: {error}") from None
+    if isinstance(prompts, list) and len(set(map(type, prompts))) > 1:
+        raise InvalidRequestError("the prompt mixes text, token ids and lists")
+    for item in prompts if isinstance(prompts, list) else ():
+        ids += [] if isinstance(item, str) else item if isinstance(item, list) else [item]
+    return ids
 
 
 def _salt(stamp: Stamp, own: object = None) -> str:

@@ -64,6 +64,8 @@ def _meaning(folder: Path, ignored: set[str]) -> dict[str, object]:
             else GenerationConfig.from_model_config(config)
         )
         pipeline = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        if not tokenizer.encode("Some text.", add_special_tokens=False):
+            raise ValueError("the tokenizer has no vocabulary")  # Which transformers takes in silence.
     except Exception as error:  # transformers and tokenizers raise all kinds, the bare Exception included.
         raise CorruptCheckpointError(f"transformers cannot read its config or tokenizer: {error}") from error
     others = [

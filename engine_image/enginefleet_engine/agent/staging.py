@@ -53,6 +53,8 @@ class Job:
     def survives(self, delivery: Delivery) -> bool:
         """Whether the work so far is still good for a newer delivery of the same revision."""
         wanted = delivery.revision.digest
+        if delivery.revision.source != self.delivery.revision.source:
+            return False
         if self.checkpoint and wanted not in (None, self.checkpoint.digest):
             return False  # The source changed between two engines' fetches, and the other one was first.
         return self.receiving is None or self.receiving == delivery.epoch
@@ -65,8 +67,8 @@ class Staging:
         self.serve: Job | None = None
         self.broken: BrokenEpoch | None = None
 
-    def want(self, serve: Delivery | None, stage: Delivery | None) -> None:
-        wanted = {delivery.revision.serial: delivery for delivery in (serve, stage) if delivery}
+    def want(self, serve: Delivery | None, *others: Delivery | None) -> None:
+        wanted = {delivery.revision.serial: delivery for delivery in (serve, *others) if delivery}
         for serial, job in list(self.jobs.items()):
             if serial not in wanted or not job.survives(wanted[serial]):
                 if job.receiving:

@@ -26,6 +26,8 @@ class _Importer(MetaPathFinder, Loader):
     def find_spec(self, fullname: str, *_: object, **__: object) -> ModuleSpec | None:
         if fullname == "torchvision._meta_registrations":
             self._declare_torchvision_operators()
+        if fullname == "sglang.kernels.ops.sampling.murmur_hash":
+            self._define_sampling_noise()
         # SGLang has its own fallback for scalar_type, which it takes when the import fails.
         if fullname.partition(".")[0] == "sgl_kernel" and fullname != "sgl_kernel.scalar_type":
             return ModuleSpec(fullname, self, is_package=True)
@@ -46,6 +48,20 @@ class _Importer(MetaPathFinder, Loader):
         for name in ("nms", "qnms"):
             if not hasattr(torch.ops.torchvision, name):
                 library.define(f"{name}(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+
+    def _define_sampling_noise(self) -> None:
+        """A request with a seed needs 32 random bits for each token, the same for that seed and position."""
+        import torch
+
+        def noise(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+            keys = zip(seeds.tolist(), positions.tolist(), strict=True)
+            generators = (torch.Generator().manual_seed(hash(key)) for key in keys)
+            return torch.stack([torch.randint(2**32, columns.shape, generator=each) for each in generators])
+
+        library = torch.library.Library("sgl_kernel", "FRAGMENT")
+        self._libraries.append(library)
+        library.define("murmur_hash32_cpu(Tensor seeds, Tensor positions, Tensor columns) -> Tensor")
+        library.impl("murmur_hash32_cpu", noise, "CPU")
 
 
 def install() -> None:

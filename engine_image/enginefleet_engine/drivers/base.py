@@ -5,7 +5,7 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any, ClassVar
@@ -32,10 +32,14 @@ class Driver(ABC):
     supported: ClassVar[str]
     """The one minor release whose routes and hooks this driver was checked against."""
 
-    def __init__(self, config: EngineConfig, session: aiohttp.ClientSession, port: int) -> None:
+    def __init__(
+        self, config: EngineConfig, session: aiohttp.ClientSession, port: int, vocabulary: int
+    ) -> None:
+        self.vocabulary = vocabulary
         self.config = config
         self.port = port
         self._session = session
+        self._context_length: int | None = None
         key = secrets.token_urlsafe()
         self.credentials = {self.key_variable: key}
         """For the engine's environment. Only the agent knows the key."""
@@ -101,6 +105,12 @@ class Driver(ABC):
             (await self._call("/tokenize", {"model": self.config.model_name, "prompt": text}))["tokens"]
         )
 
+    async def context_length(self) -> int:
+        if self._context_length is None:
+            async with self._open("GET", "/v1/models", None, errors.EngineFailedError) as response:
+                self._context_length = int((await response.json())["data"][0]["max_model_len"])
+        return self._context_length
+
     async def is_healthy(self, seconds: float) -> bool:
         """Whether the server answers. This says nothing about its weights."""
         try:
@@ -111,16 +121,17 @@ class Driver(ABC):
         except (aiohttp.ClientError, TimeoutError):
             return False
 
+    def post(self, path: str, body: Json) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._open("POST", path, msgspec.json.encode(body), None)
+
     @asynccontextmanager
-    async def post(
-        self, path: str, body: Json, refusal: type[errors.FleetError] | None = None
+    async def _open(
+        self, method: str, path: str, data: bytes | None, refusal: type[errors.FleetError] | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response. By default an error status blames the request if 4xx, else the engine."""
         url = f"http://{HOST}:{self.port}{path}"
         try:
-            async with self._session.post(
-                url, data=msgspec.json.encode(body), headers=self._headers
-            ) as response:
+            async with self._session.request(method, url, data=data, headers=self._headers) as response:
                 if response.status >= 400:
                     blamed = errors.InvalidRequestError if response.status < 500 else errors.EngineFailedError
                     raise (refusal or blamed)(f"{self.package}: {_message(await response.read())}")
@@ -129,7 +140,7 @@ class Driver(ABC):
             raise errors.EngineFailedError(f"{self.package} stopped answering: {error}") from error
 
     async def _call(self, path: str, body: Json, refusal: type[errors.FleetError] | None = None) -> Any:
-        async with self.post(path, body, refusal) as response:
+        async with self._open("POST", path, msgspec.json.encode(body), refusal) as response:
             return msgspec.json.decode(await response.read())
 
     async def _control(self, path: str, **body: object) -> None:

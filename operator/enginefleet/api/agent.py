@@ -13,6 +13,7 @@ STATE_PATH = f"{_PREFIX}/state"
 TEMPLATE_PATH = f"{_PREFIX}/templates/{{digest}}"
 CHECKPOINT_PATH = f"{_PREFIX}/checkpoints/{{digest}}"
 
+TEMPLATE_SERIAL = 0
 MIN_SERIAL_HEADER = "Enginefleet-Min-Serial"
 
 HEARTBEAT_SECONDS = 5.0
@@ -61,6 +62,8 @@ class Goal(Model):
     """The last serial that the fleet gave out. A goal that arrives late has a lower one, and is refused."""
     serve: Delivery | None = None
     stage: Delivery | None = None
+    template: Delivery | None = None
+    """Never served. It describes the model to a trainer while no engine holds the version to serve."""
     fallback: str | None = None
     """A digest to hold on to, in case the revision to serve is rejected."""
     floor: int = 0

@@ -10,7 +10,7 @@ FLEET_PATH = "/enginefleet/v1/fleet"
 TERMS_PATH = "/enginefleet/v1/terms"
 PUBLISH_PATH = "/enginefleet/v1/publish"
 NEEDS_PATH = "/enginefleet/v1/needs"
-TEMPLATE_PATH = "/enginefleet/v1/templates/{digest}"
+TEMPLATE_PATH = "/enginefleet/v1/template"
 UPLOAD_PATH = "/enginefleet/v1/checkpoints/{digest}"
 
 
@@ -31,8 +31,6 @@ class Terms(Model):
     """Of the revisions that the fleet serves or is on its way to."""
     rendezvous: Rendezvous | None = None
     """Set when a declared WeightGroup says where the trainer has to listen."""
-    waiting_for: str
-    """Why there is no base, if there is none."""
 
 
 class PublishRequest(Model):

@@ -105,6 +105,8 @@ class Weights(Model):
     """A version that is not tried again until the spec changes."""
     base_source: str | None = None
     """The `model.source` that is accounted for. When the spec names another, that one is loaded."""
+    template_source: str | None = None
+    """The last source served. Published versions have its config, tokenizer and tensor shapes."""
 
     @property
     def committed(self) -> Revision | None:

@@ -84,16 +84,12 @@ class Publisher:
 
     async def _prepare(self) -> tuple[Terms, Outline]:
         terms = await self._gateway.call("GET", publishing.TERMS_PATH, Terms, timeout=_PATIENCE)
-        if terms.base is None:
-            raise errors.UnavailableError(f"the fleet's first version ({terms.waiting_for})")
-        digest = terms.base
-        if digest in self._supplier.snapshots:
-            return terms, self._supplier.snapshots[digest].outline
-        path = publishing.TEMPLATE_PATH.format(digest=digest)
-        try:
-            return terms, await self._gateway.call("GET", path, Outline, timeout=TRANSFER)
-        except errors.NotFoundError as error:
-            raise errors.UnavailableError("the fleet, which has just changed its version") from error
+        if terms.base in self._supplier.snapshots:
+            return terms, self._supplier.snapshots[terms.base].outline
+        query = {"base": terms.base or ""}
+        return terms, await self._gateway.call(
+            "GET", publishing.TEMPLATE_PATH, Outline, params=query, timeout=TRANSFER
+        )
 
     async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         """Every call is safe to repeat, so a lost gateway costs only time."""

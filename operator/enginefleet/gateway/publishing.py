@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 
@@ -43,20 +43,24 @@ class Publishing:
             base=weights.committed.digest if weights.committed else None,
             digests=tuple(each.digest for each in (weights.active, weights.target) if each and each.digest),
             rendezvous=group.spec.rendezvous if group and declared else None,
-            waiting_for=self._view.why_not_serving(),
         )
         return serving.reply(terms)
 
     async def _template(self, request: web.Request) -> web.StreamResponse:
-        digest = request.match_info["digest"]
-        for link in self._view.agents:
-            if link.state and digest in link.state.holds:
+        """The outline that a publish has to fill."""
+        view, cause = self._view, self._view.why_not_serving()
+        base = request.query.get("base")
+        for link in view.agents:
+            state = link.state or agent.AgentState()
+            stand_in = state.staged_for(agent.TEMPLATE_SERIAL)
+            if digest := base if base in state.holds else stand_in and stand_in.digest:
                 path = agent.TEMPLATE_PATH.format(digest=digest)
-                async with link.peer.open("GET", path, timeout=TRANSFER) as upstream:
-                    return await serving.relay(request, upstream)
-        raise errors.UnavailableError(
-            f"no engine holds the served checkpoint: {self._view.why_not_serving()}"
-        )
+                with suppress(errors.NotFoundError):  # It has just been evicted.
+                    async with link.peer.open("GET", path, timeout=TRANSFER) as upstream:
+                        return await serving.relay(request, upstream)
+            if setback := state.setback_for(agent.TEMPLATE_SERIAL):
+                cause = setback.failure.message
+        raise errors.UnavailableError(f"an engine that holds the model ({cause})")
 
     async def _publish(self, request: web.Request) -> web.Response:
         """Record the publish or, if it is recorded, wait a while for its end. The client repeats the call."""

@@ -91,6 +91,12 @@ class Outline(Model):
         # Python's own parser, as in transformers: some configs hold Infinity.
         return dict(json.loads(self.files["config.json"]))
 
+    @property
+    def vocabulary(self) -> int:
+        """The number of token ids, if the config says."""
+        text = self.config.get("text_config") or self.config.get("llm_config") or {}
+        return int(text.get("vocab_size") or self.config.get("vocab_size") or 2**31)
+
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)

@@ -81,7 +81,7 @@ def plan_fleet(seen: Observation) -> Plan:
         )
     )
     status = report.with_verdict(status, verdict, fleet.metadata.generation, seen.now)
-    return Plan(status, groups, rollouts, plan_goals(spec.sync, weights, group, engines))
+    return Plan(status, groups, rollouts, plan_goals(spec, weights, group, engines))
 
 
 def plan_without_fleet(dependent: Dependent, now: str) -> Status:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from enginefleet.api.agent import Delivery, Epoch, Goal
-from enginefleet.api.fleet import Sync
+from enginefleet.api.agent import TEMPLATE_SERIAL, Delivery, Epoch, Goal
+from enginefleet.api.fleet import FleetSpec
 from enginefleet.api.group import WeightGroup
 from enginefleet.api.revision import Revision, Weights
 from enginefleet.controller.plan.engines import Engine, holders
@@ -13,7 +13,7 @@ _PEERS_OFFERED = 3
 
 
 def plan_goals(
-    sync: Sync, weights: Weights, group: WeightGroup | None, engines: Sequence[Engine]
+    spec: FleetSpec, weights: Weights, group: WeightGroup | None, engines: Sequence[Engine]
 ) -> dict[str, Goal]:
     """Goals by pod uid, for every agent that answers."""
     answering = sorted(
@@ -27,6 +27,7 @@ def plan_goals(
         if revision
     }
     held_back = _held_back(weights, answering)
+    template = _template(spec, weights, answering)
     goals = {}
     for engine in answering:
         serve, stage = (active, target) if engine.uid in held_back else (weights.committed, None)
@@ -34,12 +35,29 @@ def plan_goals(
             serial=weights.serial,
             serve=routes[serve.serial].to(engine) if serve else None,
             stage=routes[stage.serial].to(engine) if stage and engine.present else None,
+            template=template.get(engine.uid),
             fallback=active.digest if active else None,
             floor=weights.floor,
-            sync=sync,
+            sync=spec.sync,
         )
         goals[engine.uid] = goal.replace(id=goal.fingerprint())
     return goals
+
+
+def _template(spec: FleetSpec, weights: Weights, engines: Sequence[Engine]) -> dict[str, Delivery]:
+    """With all copies lost, or none yet, one engine fetches a source so that a new trainer can publish."""
+    revision = weights.committed or weights.target
+    describer = next((engine for engine in engines if engine.present), None)
+    if spec.sync.method != "nccl" or describer is None:
+        return {}
+    if revision and (revision.source or holders(engines, revision.digest)):
+        return {}
+    source = weights.template_source or spec.model.source
+    return {
+        describer.uid: Delivery(
+            revision=Revision(version=0, origin="fleet", source=source, serial=TEMPLATE_SERIAL)
+        )
+    }
 
 
 def _held_back(weights: Weights, engines: Sequence[Engine]) -> set[str]:

@@ -120,7 +120,10 @@ def _reject(weights: Weights, active: Revision, target: Revision, failure: Failu
 def _complete(weights: Weights, target: Revision) -> Weights:
     if target.origin == "fleet":
         weights = weights.replace(base_source=target.source)
-    return weights.replace(active=target, target=None, phase=None, floor=target.serial)
+    source = target.pinned_source or weights.template_source
+    return weights.replace(
+        active=target, target=None, phase=None, floor=target.serial, template_source=source
+    )
 
 
 def _obstacle(weights: Weights, engines: Sequence[Engine]) -> Failure | None:
