@@ -1,0 +1,122 @@
+"""Driving the local cluster as a user does, with kubectl."""
+
+import base64
+import json
+import secrets
+import subprocess
+import time
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+
+def eventually(probe, seconds=60, what=None):
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        if time.monotonic() > deadline:
+            pytest.fail(f"not within {seconds} s: {what or probe}")
+        time.sleep(0.2)
+    return value
+
+
+def resource(kind, name, **spec):
+    return {"apiVersion": "enginefleet.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def gpu_fleet(name="policy", **spec):
+    """The local node has no GPU, so this fleet's pods stay pending and cost nothing."""
+    return resource(
+        "EngineFleet", name, **{"model": {"source": "hf://a/b"}, "engine": {"type": "vllm"}} | spec
+    )
+
+
+class RefusedError(Exception):
+    pass
+
+
+class Cluster:
+    def __init__(self, home, namespace):
+        self.home = home
+        self.namespace = namespace
+
+    @classmethod
+    @contextmanager
+    def in_new_namespace(cls, home):
+        cluster = cls(home, f"test-{secrets.token_hex(4)}")
+        cluster.kubectl("create", "namespace", cluster.namespace)
+        eventually(lambda: cluster.list("serviceaccounts"))
+        try:
+            yield cluster
+        finally:
+            cluster.kubectl("delete", "namespace", cluster.namespace, "--wait=false")
+            cluster.kubectl("delete", "enginefleets,deployments,pods", "--all", "--wait=false")
+
+    def kubectl(self, *arguments, stdin=None):
+        home = self.home
+        where = ["--kubeconfig", home.kubeconfig, "--cache-dir", home.state / "kubectl", "-n", self.namespace]
+        result = subprocess.run(
+            [home.programs / "kubectl", *where, *arguments],
+            input=stdin,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if result.returncode:
+            raise RefusedError(result.stderr)
+        return result.stdout
+
+    def apply(self, *bodies):
+        self.kubectl("apply", "-f", "-", stdin="\n".join(map(json.dumps, bodies)))
+
+    def patch(self, kind, name, **spec):
+        self.kubectl("patch", kind, name, "--type=merge", "-p", json.dumps({"spec": spec}))
+
+    def get(self, kind, name):
+        return json.loads(self.kubectl("get", kind, name, "-o", "json", "--ignore-not-found") or "null")
+
+    def list(self, kind, *options):
+        return json.loads(self.kubectl("get", kind, "-o", "json", *options))["items"]
+
+    def engines(self, fleet="policy"):
+        pods = self.list("pods", "-l", f"enginefleet.io/fleet={fleet}")
+        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+
+    def token(self, kind, fleet="policy"):
+        return base64.b64decode(self.get("secret", f"{fleet}-tokens")["data"][kind]).decode()
+
+    def events(self, reason):
+        return [event["message"] for event in self.list("events") if event["reason"] == reason]
+
+    def wait(self, kind, name, condition, reason=None, seconds=60):
+        """The condition, once it is true of the present spec."""
+
+        def holding():
+            body = self.get(kind, name)
+            status = body.get("status", {})
+            if status.get("observedGeneration") != body["metadata"]["generation"]:
+                return None
+            found = next(each for each in status["conditions"] if each["type"] == condition)
+            return found["status"] == "True" and reason in (None, found["reason"]) and found
+
+        return eventually(holding, seconds, f"{kind} {name} is {condition} {reason or ''}")
+
+    def program(self, name):
+        return psutil.Process(int((self.home.state / f"{name}.pid").read_text()))
+
+    def describe(self):
+        parts = [self.kubectl("get", "enginefleet-all", "-o", "yaml"), self.kubectl("get", "pods")]
+        for pod in self.list("pods"):
+            name = pod["metadata"]["name"]
+            try:
+                parts.append(f"--- {name}\n{self.kubectl('logs', name, '--tail=40')}")
+            except RefusedError as error:
+                parts.append(str(error))
+        parts += [f"--- {name}\n{self.home.log(name).read_text()[-3000:]}" for name in ("operator", "node")]
+        return "\n".join(parts)
+
+
+def process_of(pod):
+    return psutil.Process(
+        int(pod["status"]["containerStatuses"][0]["containerID"].removeprefix("process://"))
+    )

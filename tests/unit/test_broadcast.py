@@ -1,0 +1,122 @@
+"""The trainer's channel against the plug-in's receiver, each rank in a process of its own."""
+
+import multiprocessing
+import os
+import socket
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import torch
+
+from enginefleet.api.agent import Epoch
+from enginefleet.api.errors import GroupFailedError
+from enginefleet.api.group import Rendezvous
+from enginefleet.weights.broadcast import BUCKET_BYTES, Channel
+from enginefleet_engine.plugin.orders import Order, Receive
+from enginefleet_engine.plugin.worker import Receiver
+
+HOST = "127.0.0.1"
+NBYTES = 2 * BUCKET_BYTES + 5
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+def share_one_gpu(name):
+    """NCCL refuses two ranks on one GPU, unless it takes them for different hosts."""
+    return {"NCCL_HOSTID": name, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def work(rank, device, pipe):
+    os.environ.update(share_one_gpu(f"worker-{rank}"))
+    receiver = Receiver(rank, 2, torch.device(device))
+    pipe.send("ready")
+    while True:
+        pipe.send(receiver.obey(Order.model_validate_json(pipe.recv())).model_dump(exclude_none=True))
+
+
+class Engine:
+    """Two ranks that write one file, and the store of the trainer that they listen to."""
+
+    def __init__(self, backend, file):
+        self.device, self.file, self.epochs = "cuda:0" if backend == "nccl" else "cpu", file, 0
+        server = socket.create_server((HOST, 0))
+        port = server.getsockname()[1]
+        self.store = torch.distributed.TCPStore(
+            HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+        )
+        self.rendezvous = Rendezvous(
+            master_address=HOST, master_port=port, backend=backend, timeout_seconds=10
+        )
+
+    @contextmanager
+    def rank(self, rank):
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=work, args=(rank, self.device, theirs))
+        process.start()
+        try:
+            assert ours.recv() == "ready"
+            yield process, ours
+        finally:
+            process.kill()
+            process.join()
+
+    def new_epoch(self):
+        self.epochs += 1
+        epoch = Epoch(key=str(self.epochs), trainer="t", rendezvous=self.rendezvous, world_size=3)
+        return Channel(epoch, 0, HOST, torch.device(self.device))
+
+    def order(self, channel, *ranks):
+        self.file.write_bytes(b"head")
+        receive = Receive(
+            epoch=channel.epoch, rank_offset=1, address=HOST, file=self.file, start=4, nbytes=NBYTES
+        )
+        for _, pipe in ranks:
+            pipe.send(Order(receive=receive).model_dump_json())
+
+    def assert_delivers(self, channel, *ranks):
+        data = torch.randint(256, [NBYTES], dtype=torch.uint8)
+        self.order(channel, *ranks)
+        channel.send(data)
+        assert [pipe.recv() for _, pipe in ranks] == [{}, {}]
+        assert self.file.read_bytes() == b"head" + data.numpy().tobytes()
+
+
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=needs_gpu)])
+def engine(request, tmp_path, monkeypatch):
+    for name, value in share_one_gpu("trainer").items():
+        monkeypatch.setenv(name, value)
+    return Engine(request.param, tmp_path / "weights")
+
+
+def test_a_dead_rank_fails_the_epoch_for_all_and_the_next_one_works(engine):
+    with ExitStack() as stack:
+        first, second = (stack.enter_context(engine.rank(rank)) for rank in range(2))
+        channel = engine.new_epoch()
+        for _ in range(2):
+            engine.assert_delivers(channel, first, second)
+
+        second[0].kill()
+        engine.order(channel, first)
+        with pytest.raises(GroupFailedError, match="rank 0 could not finish the broadcast"):
+            channel.send(torch.zeros(NBYTES, dtype=torch.uint8))
+        assert first[1].recv()["failure"]["reason"] == "GroupFailed"
+
+        channel = engine.new_epoch()
+        engine.assert_delivers(channel, first, stack.enter_context(engine.rank(1)))
+        channel.abort()
+
+
+def test_waiting_for_absent_ranks_can_be_aborted_and_has_a_deadline(engine):
+    data = torch.zeros(1, dtype=torch.uint8)
+    engine.rendezvous = engine.rendezvous.replace(timeout_seconds=600)
+    channel, began = engine.new_epoch(), time.monotonic()
+    threading.Timer(0.2, channel.abort).start()
+    with pytest.raises(GroupFailedError, match="it was aborted"):
+        channel.send(data)
+    assert time.monotonic() - began < 300
+
+    engine.rendezvous = engine.rendezvous.replace(timeout_seconds=1)
+    with pytest.raises(GroupFailedError, match="not all ranks arrived within 1 s"):
+        engine.new_epoch().send(data)

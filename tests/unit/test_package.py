@@ -1,0 +1,43 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from enginefleet import Fleet
+from enginefleet.api.errors import InvalidRequestError
+from tools.generate import generated
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_generated_files_are_up_to_date():
+    files = dict(generated())
+    stale = [path.name for path, content in files.items() if not path.exists() or path.read_text() != content]
+    assert stale == [], "run `make generate`"
+    assert set((ROOT / "crds").iterdir()) <= files.keys()
+
+
+def test_the_source_root_does_not_shadow_pythons_operator_module():
+    assert not (ROOT / "operator" / "__init__.py").exists()
+
+
+def test_importing_the_client_loads_nothing_heavy():
+    script = "import sys, enginefleet; print(*{'torch', 'kopf', 'kubernetes', 'uvloop'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_the_client_refuses_mistakes_before_it_connects():
+    with pytest.raises(InvalidRequestError, match="must start with http"):
+        Fleet("gateway:8470", token="t")
+    with Fleet("http://127.0.0.1:1", token="t") as fleet:
+        assert fleet.generate([]) == []
+        with pytest.raises(InvalidRequestError, match=r"write \[prompt\]"):
+            fleet.generate("one prompt")
+        with pytest.raises(InvalidRequestError, match="n: Input should be greater"):
+            fleet.generate(["a"], n=0)
+        for version in (1.5, -1, "3"):
+            with pytest.raises(InvalidRequestError, match="whole number"):
+                fleet.publish({}, version=version)
+    with pytest.raises(InvalidRequestError, match="closed"):
+        fleet.generate(["a"])

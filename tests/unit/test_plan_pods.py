@@ -1,0 +1,52 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from enginefleet.controller.plan.pods import PodPlan, plan_pods
+from tests.support.plans import engine
+
+OUTDATED = {"template": "before"}
+
+
+def deleted(plan):
+    return [each.index for each, _ in plan.delete]
+
+
+def test_scaling_down_keeps_the_engines_that_serve():
+    assert deleted(plan_pods(1, "now", [engine(0, live=None), engine(1), engine(2)])) == [2, 0]
+
+
+def test_a_terminating_pod_is_replaced_at_once():
+    assert plan_pods(2, "now", [engine(0, pod={"terminating": True}), engine(1)]) == PodPlan(create=(0,))
+
+
+def test_a_new_spec_replaces_broken_engines_first_and_serving_ones_singly():
+    assert deleted(plan_pods(3, "now", [engine(i, live=i, pod=OUTDATED) for i in range(3)])) == [0]
+    plan = plan_pods(3, "now", [engine(i, pod=OUTDATED) for i in range(3)])
+    assert (deleted(plan), plan.create) == ([2], (2,))
+    assert plan_pods(2, "now", [engine(0, pod=OUTDATED), engine(1, live=None)]) == PodPlan()
+
+
+pods = st.builds(
+    engine,
+    st.integers(0, 5),
+    live=st.sampled_from([None, 1]),
+    pod=st.fixed_dictionaries(
+        {
+            "template": st.sampled_from(["now", "before"]),
+            "terminating": st.booleans(),
+            "finished": st.booleans(),
+        }
+    ),
+)
+
+
+@given(st.integers(0, 5), st.lists(pods, max_size=8))
+def test_any_set_of_pods_converges(replicas, engines):
+    for _ in range(7):
+        plan = plan_pods(replicas, "now", engines)
+        engines = [each for each in engines if not any(each is gone for gone, _ in plan.delete)]
+        engines = [engine(e.index, pod={"template": e.template}) for e in engines if not e.terminating]
+        engines += map(engine, plan.create)
+        assert len({each.index for each in engines}) == len(engines) == replicas
+    assert plan == PodPlan()
+    assert all(each.template == "now" for each in engines)

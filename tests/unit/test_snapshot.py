@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from enginefleet.api.errors import InvalidWeightsError
+from enginefleet.client.snapshot import capture
+from enginefleet.weights.folder import read_folder
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["untied", "tied"])
+def saved(request, models):
+    settings = {"tie_word_embeddings": request.param, "vocab_size": 64}
+    return models.model(1, **settings), read_folder(models.save(1, **settings))
+
+
+def test_a_captured_model_has_the_digest_of_its_saved_checkpoint(saved):
+    model, folder = saved
+    for weights in (model, model.named_parameters(), torch.compile(model, backend="eager")):
+        assert capture(weights, folder.outline).digest == folder.outline.digest(folder.data())
+
+
+def test_a_snapshot_does_not_follow_the_trainers_later_steps(saved):
+    weights = {name: tensor.clone() for name, tensor in saved[0].state_dict().items()}
+    snapshot = capture(weights, saved[1].outline)
+    weights["model.norm.weight"].add_(1)
+    assert snapshot.outline.digest(snapshot.chunks()) == snapshot.digest
+
+
+def test_half_precision_is_published_in_the_served_type(saved):
+    model, outline = saved[0], saved[1].outline
+    half = type(outline)(files=outline.files, tensors=[t.replace(dtype="BF16") for t in outline.tensors])
+    assert half.for_publishing("auto") == half
+    assert half.for_publishing("float32") == outline.for_publishing("bfloat16") == outline
+    assert capture(model, half).data.numel() == outline.nbytes // 2
+    with pytest.raises(InvalidWeightsError, match=r"infinity as torch\.float16"):
+        capture(
+            model.state_dict() | {"model.norm.weight": torch.full([128], 1e6)}, half.for_publishing("float16")
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model.norm.weight": None}, "lack tensor model.norm.weight"),
+        ({"value_head.weight": torch.zeros(1)}, "value_head.weight is not in the served checkpoint"),
+        ({"model.norm.weight": torch.zeros(1)}, r"has shape \[1\], not \[128\]"),
+        ({"model.norm.weight": torch.zeros(128, dtype=torch.int8)}, "is torch.int8"),
+        ({"model.norm.weight": torch.zeros(128, device="meta")}, "not a whole tensor"),
+        ({"model.norm.weight": torch.zeros(128).index_fill(0, torch.tensor(77), torch.nan)}, "NaN"),
+        ({"module.model.norm.weight": torch.zeros(128)}, "given twice"),
+    ],
+)
+def test_bad_weights_are_refused_by_name(saved, change, cause):
+    weights = {
+        name: tensor for name, tensor in (saved[0].state_dict() | change).items() if tensor is not None
+    }
+    with pytest.raises(InvalidWeightsError, match=cause):
+        capture(weights, saved[1].outline)
+
+
+def test_a_head_that_the_engine_would_ignore_is_refused(models):
+    outline = read_folder(models.save(1, tie_word_embeddings=True, vocab_size=64)).outline
+    with pytest.raises(InvalidWeightsError, match="the served model ties them"):
+        capture(models.model(1, tie_word_embeddings=False, vocab_size=64), outline)
+    with pytest.raises(InvalidWeightsError, match="expected a module"):
+        capture("path/to/model", outline)
