@@ -209,3 +209,7 @@ spec:
                   message:
                     description: The cause, for people.
                     type: string
+              failedSerial:
+                type: integer
+                description: The serial of that version.
+                format: int64

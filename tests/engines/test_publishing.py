@@ -158,10 +158,10 @@ def test_a_trainer_that_the_engines_cannot_reach_is_told_so(served):
     old = served.client.version
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    spec = {"masterAddress": "127.0.0.2", "masterPort": port, "backend": "gloo", "timeoutSeconds": 1}
+    spec = {"masterAddress": "127.0.0.2", "masterPort": port, "backend": "gloo"}
     served.cluster.apply(resource("WeightGroup", "declared", fleet="policy", **spec))
     with served.connect(master_address="127.0.0.1") as trainer:
-        with pytest.raises(errors.GroupFailedError, match="keeps failing"):
+        with pytest.raises(errors.TrainerUnreachableError, match="refused"):
             served.publish(trainer)
         assert f"127.0.0.2:{port}" in served.cluster.wait("weightgroup", "declared", "Stalled")["message"]
         served.assert_serves(old)

@@ -65,10 +65,11 @@ def test_losing_every_engine_while_the_trainer_waits_ends_with_its_samples(serve
 
 
 def test_with_no_copy_left_the_fleet_says_so_and_serves_nothing(served):
+    served.roll_out()  # A source that still exists.
+    served.reset()
     with served.connect() as trainer:
         served.publish(trainer)
-    served.client.close()
-    served.client = served.connect()
+    served.reconnect()
     delete_all_engines(served)
     served.cluster.wait("fleet", "policy", "Stalled", "WeightsUnavailable")
     with pytest.raises(errors.UnavailableError, match="WeightsUnavailable"):

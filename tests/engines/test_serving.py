@@ -138,9 +138,21 @@ def test_a_client_that_leaves_stops_the_engines_work(served):
         ({"prompt": "Hi", "session_params": {"id": "a"}}, 400, "session_params"),
         ({"prompt": [[5], [49152]]}, 400, "from 0 to 49151"),
         ({"prompt": [5, "49152"]}, 400, "mixes"),
+        ({"messages": [{"content": [{"type": "image_url"}]}]}, 400, "text only"),
         (b" " * (33 << 20), 413, "over"),
     ],
-    ids=["malformed", "array", "nested", "model", "too long", "session", "token id", "mixed", "too large"],
+    ids=[
+        "malformed",
+        "array",
+        "nested",
+        "model",
+        "too long",
+        "session",
+        "token id",
+        "mixed",
+        "image",
+        "too large",
+    ],
 )
 def test_a_bad_completion_request_gets_an_openai_error(served, body, status, cause):
     found, reply = http("POST", f"{served.url}/v1/completions", served.cluster.token("inference"), body)

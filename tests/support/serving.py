@@ -65,8 +65,15 @@ class Served:
                 print(cluster.describe())
                 raise
             served = cls(cluster, models)
-            with served.client:
+            try:
                 yield served
+            finally:
+                served.client.close()
+
+    def reconnect(self):
+        """As a trainer that has restarted, and holds no snapshot."""
+        self.client.close()
+        self.client = self.connect()
 
     def connect(self, **options):
         cluster = self.cluster

@@ -16,6 +16,7 @@ from enginefleet.api.group import Rendezvous
 from enginefleet.weights.broadcast import BUCKET_BYTES, Channel
 from enginefleet_engine.plugin.orders import Order, Receive
 from enginefleet_engine.plugin.worker import Receiver
+from tests.support.cluster import eventually
 
 HOST = "127.0.0.1"
 NBYTES = 2 * BUCKET_BYTES + 5
@@ -46,7 +47,7 @@ class Engine:
             HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
         )
         self.rendezvous = Rendezvous(
-            master_address=HOST, master_port=port, backend=backend, timeout_seconds=10
+            master_address=HOST, master_port=port, backend=backend, timeout_seconds=5
         )
 
     @contextmanager
@@ -97,8 +98,11 @@ def test_a_dead_rank_fails_the_epoch_for_all_and_the_next_one_works(engine):
         for _ in range(2):
             engine.assert_delivers(channel, first, second)
 
+        # It dies after saying that it is there, so the others enter the collective without it.
+        engine.order(channel, first, second)
+        arrived = torch.distributed.PrefixStore(channel.epoch.key, engine.store)
+        eventually(lambda: arrived.add("arrived", 0) == 2 * 3 + 2)
         second[0].kill()
-        engine.order(channel, first)
         with pytest.raises(GroupFailedError, match="rank 0 could not finish the broadcast"):
             channel.send(torch.zeros(NBYTES, dtype=torch.uint8))
         assert first[1].recv()["failure"]["reason"] == "GroupFailed"

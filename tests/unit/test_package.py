@@ -1,5 +1,7 @@
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -41,3 +43,13 @@ def test_the_client_refuses_mistakes_before_it_connects():
                 fleet.publish({}, version=version)
     with pytest.raises(InvalidRequestError, match="closed"):
         fleet.generate(["a"])
+
+
+def test_closing_the_client_ends_other_threads_calls():
+    with socket.create_server(("127.0.0.1", 0)) as mute, ThreadPoolExecutor() as pool:
+        fleet = Fleet(f"http://127.0.0.1:{mute.getsockname()[1]}", token="t")
+        call = pool.submit(fleet.generate, ["a"])
+        with mute.accept()[0]:
+            fleet.close()
+            with pytest.raises(InvalidRequestError, match="closed during the call"):
+                call.result(30)

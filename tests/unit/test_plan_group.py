@@ -56,7 +56,7 @@ def test_only_repeated_failures_stall():
         obstacles.append(group_obstacle(group.status))
     assert obstacles[:2] == [None, None]
     assert "lost" in obstacles[2].message
-    assert replan(group, engines, before=SERVING).status.failures == 0
+    assert replan(group, engines, weights=SERVING).status.failures == 0
 
 
 def test_members_get_the_broadcast_and_latecomers_get_peers():

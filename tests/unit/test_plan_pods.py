@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from enginefleet.controller.plan.pods import PodPlan, plan_pods
-from tests.support.plans import engine
+from tests.support.plans import engine, silent
 
 OUTDATED = {"template": "before"}
 
@@ -24,6 +24,10 @@ def test_a_new_spec_replaces_broken_engines_first_and_serving_ones_singly():
     plan = plan_pods(3, "now", [engine(i, pod=OUTDATED) for i in range(3)])
     assert (deleted(plan), plan.create) == ([2], (2,))
     assert plan_pods(2, "now", [engine(0, pod=OUTDATED), engine(1, live=None)]) == PodPlan()
+
+
+def test_engines_that_are_only_silent_are_not_all_replaced_at_once():
+    assert deleted(plan_pods(3, "new", [silent(index) for index in range(3)])) == [2]
 
 
 pods = st.builds(

@@ -100,8 +100,24 @@ def test_a_newer_version_overtakes_staging_but_not_a_commit():
         "version": 8,
         "serial": 3,
     }
-    assert plan_weights(SPEC, COMMITTING, newer, [engine(0)]) == COMMITTING
-    assert plan_weights(SPEC, COMMITTING, newer, [engine(0, live=None)]).target.version == 8
+    assert plan_weights(SPEC, COMMITTING, newer, [engine(0, staged=NEW)]) == COMMITTING
+
+
+def test_a_commit_that_cannot_end_gives_way_and_never_counts_as_served():
+    for stuck in (engine(0, live=None, staged=NEW), engine(0), silent(0)):
+        overtaken = plan_weights(SPEC, COMMITTING, DECLARED.replace(version=8), [stuck])
+        assert (overtaken.active, overtaken.target.version) == (BASE.replace(serial=3), 8)
+        withdrawn = plan_weights(SPEC, COMMITTING, None, [stuck])
+        assert (withdrawn.active, withdrawn.target) == (BASE, BASE.replace(serial=3))
+        assert plan_weights(SPEC, withdrawn, None, [stuck]) == withdrawn
+
+
+def test_one_engine_that_cannot_start_rejects_nothing_while_others_are_starting():
+    failed = engine(0, live=None, staged=NEW, wanted=2, failed=setback("EngineFailed", loading=True))
+    assert (
+        plan_weights(SPEC, COMMITTING, DECLARED, [failed, engine(1, live=None, staged=NEW, wanted=2)])
+        == COMMITTING
+    )
 
 
 def test_withdrawing_a_rollout_drops_its_target_and_never_reuses_the_serial():

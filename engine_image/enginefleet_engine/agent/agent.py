@@ -38,8 +38,8 @@ class Agent:
         self.peer: Callable[[str], Peer] = lambda url: Peer(session, url, token)
         self.goal = Goal()
         self.gate = Gate()
-        self._staging = Staging(self)
-        self._supervisor = Supervisor(self, self._staging, self.gate, session)
+        self.staging = Staging(self)
+        self._supervisor = Supervisor(self, self.staging, self.gate, session)
         self._state = AgentState(run=secrets.token_hex(4))
 
     @property
@@ -54,7 +54,7 @@ class Agent:
         try:
             await race(self._supervisor.run(), self._keep_up())
         finally:
-            self._staging.want(None)
+            self.staging.want(None)
 
     def set_goal(self, goal: Goal) -> None:
         if goal.serial < self.goal.serial or goal.floor < self.goal.floor:
@@ -64,11 +64,8 @@ class Agent:
         self._retarget()
         self.changes.notify()
 
-    def awaits(self, digest: str) -> bool:
-        return any(job.delivery.revision.digest == digest for job in self._staging.jobs.values())
-
     def state(self) -> AgentState:
-        jobs, supervisor, engine = self._staging.jobs.values(), self._supervisor, self.engine
+        jobs, supervisor, engine = self.staging.jobs.values(), self._supervisor, self.engine
         setbacks = [supervisor.setback, *(job.setback for job in jobs)]
         state = AgentState(
             run=self._state.run,
@@ -86,7 +83,7 @@ class Agent:
             staged=tuple(job.staged for job in jobs if job.staged),
             setbacks=tuple(filter(None, setbacks)),
             needs=tuple(job.need for job in jobs if job.need),
-            broken=self._staging.broken,
+            broken=self.staging.broken,
         )
         if state != self._state:
             self._state = state.replace(sequence=state.sequence + 1)
@@ -100,9 +97,9 @@ class Agent:
             self._evict()
 
     def _retarget(self) -> None:
-        before = self._staging.serve
-        self._staging.want(self._boot_delivery() or self.goal.serve, self.goal.stage, self.goal.template)
-        if self._staging.serve is not before:
+        before = self.staging.serve
+        self.staging.want(self._boot_delivery() or self.goal.serve, self.goal.stage, self.goal.template)
+        if self.staging.serve is not before:
             self.changes.notify()
 
     def _boot_delivery(self) -> Delivery | None:
@@ -111,7 +108,7 @@ class Agent:
         Otherwise a trainer that publishes faster than one transfer would keep the pod from ever starting.
         Once the engine is up it joins the group, and it takes no request before it has caught up.
         """
-        job, serve = self._staging.serve, self.goal.serve
+        job, serve = self.staging.serve, self.goal.serve
         if self.loaded or not job or not serve or job.setback or not job.delivery.peers:
             return None
         old, new = job.delivery.revision, serve.revision
@@ -120,7 +117,7 @@ class Agent:
     def _evict(self) -> None:
         if self.goal.id is None:
             return  # After a restart of the container, the store may hold the fleet's only copy.
-        jobs = self._staging.jobs.values()
+        jobs = self.staging.jobs.values()
         in_use = [self.loaded, self._supervisor.committing, *(job.checkpoint for job in jobs)]
         keep = [self.goal.fallback, *(job.delivery.revision.digest for job in jobs)]
         if evicted := self.store.evict(

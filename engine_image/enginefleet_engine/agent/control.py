@@ -3,11 +3,10 @@
 from aiohttp import web
 
 from enginefleet.api import agent as protocol
-from enginefleet.api.errors import InvalidRequestError, NotFoundError
+from enginefleet.api.errors import NotFoundError
 from enginefleet.transport import serving
 from enginefleet.weights import stream
 from enginefleet.weights.store import Checkpoint
-from enginefleet_engine.agent import transfers
 from enginefleet_engine.agent.agent import Agent
 
 
@@ -44,11 +43,7 @@ class Control:
         return web.Response(body=stream.encode(checkpoint.outline, checkpoint.data()))
 
     async def _upload(self, request: web.Request) -> web.Response:
-        agent, digest = self._agent, request.match_info["digest"]
-        if not agent.awaits(digest):
-            raise InvalidRequestError(f"this engine does not wait for {digest}")
-        await transfers.from_stream(agent.store, request.content, digest)
-        agent.changes.notify()
+        await self._agent.staging.take_upload(request.match_info["digest"], request.content)
         return web.Response(status=204)
 
     def _held(self, request: web.Request) -> Checkpoint:

@@ -1,6 +1,7 @@
 """The only routes that reach the engine. Each request is salted, and each reply names its weights."""
 
 import re
+from typing import Literal
 
 import msgspec
 import xxhash
@@ -18,6 +19,14 @@ _OBJECT_START = re.compile(rb"^((?:data: )?\{)(?=\")", re.MULTILINE)
 # SGLang's sessions continue from a KV cache whatever its salt, and vLLM's transfers bring one from outside.
 _UNSALTED = ("session_params", "kv_transfer_params")
 _PROMPTS = str | list[str | int | list[int]] | None
+
+
+class _Part(msgspec.Struct):
+    type: Literal["text", "refusal", "thinking"]
+
+
+class _Message(msgspec.Struct):
+    content: str | list[str | _Part] | None = None
 
 
 class Inference:
@@ -56,6 +65,7 @@ class Inference:
             raise InvalidRequestError(
                 f"{refused[0]} is not supported: it could reuse another version's cache"
             )
+        _check_text_only(body)
         async with self._gate.admit(_min_serial(request)) as (driver, stamps):
             _check_token_ids(_token_ids(body), driver.vocabulary)
             body["cache_salt"] = _salt(stamps[0], body.get("cache_salt"))
@@ -71,6 +81,14 @@ def _check_token_ids(ids: list[int], vocabulary: int) -> None:
     """SGLang dies of an id that is out of range, and the gateway would carry it on to the next engine."""
     if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
         raise InvalidRequestError(f"token ids must be from 0 to {vocabulary - 1}")
+
+
+def _check_text_only(body: Json) -> None:
+    """Both engines cache what they compute from an image by the image alone, whatever the salt."""
+    try:
+        msgspec.convert(body.get("messages") or [], list[_Message])
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"messages must hold text only: {error}") from None
 
 
 def _token_ids(body: Json) -> list[int]:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import aiohttp
+
 from enginefleet.api import errors
 from enginefleet.api.agent import BrokenEpoch, Delivery, EngineConfig, Epoch, Goal, Need, Setback, Staged
 from enginefleet.transport.calls import Peer
@@ -80,6 +82,19 @@ class Staging:
                 job.task = asyncio.create_task(self._pursue(job))
             self.jobs[serial].delivery = delivery
         self.serve = self.jobs[serve.revision.serial] if serve else None
+
+    async def take_upload(self, digest: str, body: aiohttp.StreamReader) -> None:
+        jobs = [job for job in self.jobs.values() if job.delivery.revision.digest == digest]
+        if not jobs:
+            raise errors.InvalidRequestError(f"this engine does not wait for {digest}")
+        try:
+            await transfers.from_stream(self._context.store, body, digest)
+        except errors.DiskFullError as error:
+            for job in jobs:
+                job.setback = Setback(serial=job.delivery.revision.serial, failure=error.to_failure())
+            raise
+        finally:
+            self._context.changes.notify()
 
     async def _pursue(self, job: Job) -> None:
         changes = self._context.changes

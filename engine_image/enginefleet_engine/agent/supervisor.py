@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import AbstractAsyncContextManager
 from typing import NoReturn
 
 import aiohttp
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _MAX_RETRY_SECONDS = 300
 _COMMIT_SECONDS = 60
-_SLOWEST_LOAD_BYTES_PER_SECOND = 50e6
+_SLOWEST_LOAD_BYTES_PER_SECOND = 100e6
 
 
 class Supervisor:
@@ -118,15 +119,14 @@ class Supervisor:
 
     async def _commit(self, engine: Engine, revision: Revision, checkpoint: Checkpoint) -> None:
         gate, driver = self._gate, engine.driver
-        seconds = _COMMIT_SECONDS + 2 * checkpoint.outline.nbytes / _SLOWEST_LOAD_BYTES_PER_SECOND
-        late = errors.EngineFailedError(f"the engine did not finish an update in {seconds:.0f} s")
         with gate.held():
             await self._settle_requests(revision)
-            began, engine.loading = time.monotonic(), True
+            began = time.monotonic()
             try:
-                async with deadline(seconds, lambda: late):
+                async with _promptly(_COMMIT_SECONDS):
                     await driver.pause()
-                    refusal = await self._load(engine, checkpoint)
+                refusal = await self._load(engine, checkpoint)
+                async with _promptly(_COMMIT_SECONDS):
                     if not refusal:
                         await driver.label(revision.stamp)
                         self.loaded = checkpoint
@@ -135,8 +135,6 @@ class Supervisor:
             except BaseException:
                 gate.close()  # Nobody knows what the engine holds now.
                 raise
-            finally:
-                engine.loading = False
         if refusal:
             raise refusal
         self.stall_milliseconds = round(1000 * (time.monotonic() - began))
@@ -147,10 +145,10 @@ class Supervisor:
         assert self.loaded
         try:
             if checkpoint.digest != self.loaded.digest:
-                await engine.driver.load(checkpoint.path)
+                await _reload(engine, checkpoint)
         except errors.LoadFailedError as refusal:
             try:
-                await engine.driver.load(self.loaded.path)
+                await _reload(engine, self.loaded)
             except errors.LoadFailedError as error:
                 raise errors.EngineFailedError(f"the old weights could not be restored: {error}") from refusal
             return refusal
@@ -183,3 +181,17 @@ class Supervisor:
         await changes.within(
             self._pause, lambda: (new := self._wanted()) and new[0].serial != revision.serial
         )
+
+
+async def _reload(engine: Engine, checkpoint: Checkpoint) -> None:
+    engine.loading = True
+    try:
+        async with _promptly(_COMMIT_SECONDS + checkpoint.outline.nbytes / _SLOWEST_LOAD_BYTES_PER_SECOND):
+            await engine.driver.load(checkpoint.path)
+    finally:
+        engine.loading = False
+
+
+def _promptly(seconds: float) -> AbstractAsyncContextManager[None]:
+    late = errors.EngineFailedError(f"the engine did not finish a step of an update in {seconds:.0f} s")
+    return deadline(seconds, lambda: late)

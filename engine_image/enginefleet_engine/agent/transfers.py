@@ -66,7 +66,7 @@ async def from_group(
             await engine.order(Order(receive=receive))
         except BaseException:
             with suppress(EngineFailedError, TimeoutError):
-                await asyncio.wait_for(engine.order(Order(leave=True)), 5)
+                await asyncio.wait_for(engine.order(Order(leave=epoch.key)), 5)
             raise
         return await _seal(store, draft, digest)
 

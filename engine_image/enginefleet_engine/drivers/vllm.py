@@ -54,6 +54,9 @@ class VllmDriver(Driver):
                 f"--kv-cache-memory-bytes={_CPU_KV_CACHE}",
                 '-cc.custom_ops=["none"]',
             ]
+        else:
+            # By default the KV cache takes all that is free, but a reload needs room for three layers.
+            arguments.append("--gpu-memory-utilization=0.9")
         return arguments
 
     async def pause(self) -> None:

@@ -28,7 +28,8 @@ class Order(Model):
     """With nothing set, this only asks whether the worker is alive."""
 
     receive: Receive | None = None
-    leave: bool = False
+    leave: str | None = None
+    """The key of an epoch to abort, if the worker is still in it."""
 
 
 class Outcome(Model):

@@ -29,8 +29,9 @@ class Receiver:
 
     def obey(self, order: Order) -> Outcome:
         try:
-            if order.leave:
-                self._leave()
+            with self._lock:
+                if self._channel and self._channel.epoch.key == order.leave:
+                    self._leave()
             if order.receive:
                 self._receive(order.receive)
         except FleetError as error:

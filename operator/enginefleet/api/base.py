@@ -122,8 +122,3 @@ class Resource(Model):
 
     def is_owned_by(self, other: "Resource") -> bool:
         return any(owner.uid == other.metadata.uid for owner in self.metadata.owner_references)
-
-    def is_left_from_earlier(self, other: "Resource") -> bool:
-        """Whether a deleted namesake of `other` owns this, and garbage collection has yet to remove it."""
-        owners = (owner for owner in self.metadata.owner_references if owner.kind == type(other).__name__)
-        return any(owner.uid != other.metadata.uid for owner in owners)

@@ -142,6 +142,12 @@ class GroupFailedError(FleetError):
     status = 502
 
 
+class TrainerUnreachableError(FleetError):
+    """An engine cannot connect to the trainer's address."""
+
+    status = 502
+
+
 class PublishRefusedError(FleetError):
     """The fleet takes no publishes: see its sync method and who owns its rollout."""
 

@@ -57,6 +57,8 @@ class GroupStatus(Status):
     """Epochs that failed on the version now being sent."""
     failure: Failure | None = None
     """Why the last of them failed."""
+    failed_serial: int | None = None
+    """The serial of that version."""
 
 
 class WeightGroup(Resource):

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Coroutine, Sequence
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
@@ -11,6 +12,7 @@ from enginefleet.api.errors import InvalidRequestError
 from enginefleet.api.generation import DEFAULT_TIMEOUT_SECONDS, Experience
 from enginefleet.api.publishing import Published
 from enginefleet.client.fleet import AsyncFleet, Prompt, Sampling
+from enginefleet.transport.waiting import cancel
 
 if TYPE_CHECKING:
     from enginefleet.client.snapshot import Weights
@@ -33,6 +35,8 @@ class _Thread:
         future = asyncio.run_coroutine_threadsafe(call, self._loop)
         try:
             return future.result()
+        except CancelledError:
+            raise InvalidRequestError("this Fleet was closed during the call") from None
         finally:
             future.cancel()  # After Ctrl-C, the engines should stop working on it.
 
@@ -41,11 +45,16 @@ class _Thread:
             # The garbage collector can run anywhere, and a thread cannot wait for itself.
             threading.Thread(target=self.stop, args=(fleet,), daemon=True).start()
             return
-        if fleet:
-            self.run(fleet.close())
+        self.run(_finish(fleet))
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+
+async def _finish(fleet: AsyncFleet | None) -> None:
+    await cancel(*asyncio.all_tasks() - {asyncio.current_task()})
+    if fleet:
+        await fleet.close()
 
 
 class Fleet:

@@ -26,9 +26,8 @@ class _NameTakenError(Exception):
     pass
 
 
-async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images) -> Children:
-    """Writes only what is missing or has drifted."""
-    token = ""
+async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images, token: str) -> Children:
+    """Writes only what is missing or has drifted. `token` is the one known so far."""
     try:
         secret = await kube.get(SECRETS.path(fleet.metadata.namespace, Names(fleet.metadata.name).tokens))
         known = (secret or {}).get("data", {})
@@ -51,8 +50,8 @@ async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images) -> Chi
 
 
 def refusal(error: KubeError) -> Failure:
-    """A quota, an admission policy or RBAC said no, which a person has to see. Anything else may pass."""
-    if error.status not in (400, 403, 422):
+    """A quota, a policy, a broken webhook or RBAC said no. That must show, and must not stop the pass."""
+    if error.status in (0, 404, 409):
         raise error
     return Failure(reason="CreateRefused", message=str(error))
 

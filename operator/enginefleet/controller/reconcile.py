@@ -113,7 +113,7 @@ class Reconciler:
             # Set first: an event that arrives during the check must make the next pass check again.
             self._children_of, self._children_checked = subject, time.monotonic()
             try:
-                self._children = await ensure_children(self._kube, fleet, images)
+                self._children = await ensure_children(self._kube, fleet, images, self._children.token)
             except KubeError:
                 self.distrust_children()
                 raise

@@ -21,7 +21,6 @@ def check_open(fleet: EngineFleet, rollout: ModelRollout | None) -> None:
 
 def admit(fleet: EngineFleet, rollout: ModelRollout | None, request: PublishRequest) -> Published | None:
     """Raise if the publish must not be recorded. Returns the result if it would change nothing."""
-    check_open(fleet, rollout)
     wanted, weights = request.publication, fleet.status.weights
     owner = rollout and rollout.spec.published
     if request.continues and owner and owner.trainer != wanted.trainer:

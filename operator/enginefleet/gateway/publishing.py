@@ -11,6 +11,7 @@ from enginefleet.api import agent, errors, publishing
 from enginefleet.api.base import API_VERSION, Json, Model
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.group import GroupSpec, WeightGroup
+from enginefleet.api.pairing import objection_to
 from enginefleet.api.publishing import Needs, PublishReply, PublishRequest, Terms
 from enginefleet.api.rollout import ModelRollout, RolloutSpec
 from enginefleet.gateway import admission
@@ -33,11 +34,10 @@ class Publishing:
             web.put(publishing.UPLOAD_PATH, self._upload),
         ]
 
-    async def _terms(self, _: web.Request) -> web.Response:
-        async with self._resources() as (fleet, rollout, group):
-            admission.check_open(fleet, rollout)
-        weights = fleet.status.weights
-        declared = group and not group.is_owned_by(fleet)
+    async def _terms(self, _request: web.Request) -> web.Response:
+        async with self._resources() as (fleet, _, group):
+            weights = fleet.status.weights
+            declared = group and not group.is_owned_by(fleet)
         terms = Terms(
             device=fleet.spec.bundle.device,
             base=weights.committed.digest if weights.committed else None,
@@ -125,12 +125,19 @@ class Publishing:
                 view.kube.of_fleet(WeightGroup, view.namespace, view.name),
             )
             fleet = await view.read_fleet()
-            rollout = next((each for each in rollouts if not each.is_left_from_earlier(fleet)), None)
-            yield (
-                fleet,
-                rollout,
-                next((each for each in groups if not each.is_left_from_earlier(fleet)), None),
-            )
+            rollout = next((each for each in rollouts if not objection_to(each, fleet)), None)
+            group = next((each for each in groups if not objection_to(each, fleet)), None)
+            admission.check_open(fleet, rollout)
+            if (
+                groups
+                and not group
+                and (objection := objection_to(groups[0], fleet))
+                and not groups[0].metadata.owner_references
+            ):
+                raise errors.PublishRefusedError(
+                    f"WeightGroup {groups[0].metadata.name}: {objection.message}"
+                )
+            yield fleet, rollout, group
         except KubeError as error:
             kind = errors.PublishRefusedError if error.status in (400, 403, 422) else errors.UnavailableError
             raise kind(f"the API server: {error}") from error

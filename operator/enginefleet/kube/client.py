@@ -1,6 +1,7 @@
 """The official client's configuration and transport, with plain JSON in place of its slow typed models."""
 
 import os
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
@@ -20,6 +21,7 @@ R = TypeVar("R", bound=Resource)
 
 _TIMEOUT_SECONDS = 30
 _WATCH_SECONDS = 300
+_LOGIN_SECONDS = 60
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -91,6 +93,16 @@ class Kube:
             loader = await config.load_kube_config(file, context, settings, persist_config=False)
         except config.ConfigException as error:
             raise KubeError(0, f"cannot load a kubeconfig: {error}") from error
+        loaded = time.monotonic()
+
+        async def refresh(current: Configuration) -> None:
+            """The tokens of cloud providers' plug-ins expire within the hour."""
+            nonlocal loaded
+            if time.monotonic() - loaded > _LOGIN_SECONDS:
+                loaded = time.monotonic()
+                await loader.load_and_set(current)
+
+        settings.refresh_api_key_hook = refresh  # type: ignore[assignment]
         return cls(ApiClient(settings), loader.current_context["context"].get("namespace", "default"))
 
     async def aclose(self) -> None:

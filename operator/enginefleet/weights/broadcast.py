@@ -5,6 +5,7 @@ trainer's and the engine's own collectives alone.
 """
 
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from enginefleet.api.agent import Epoch
-from enginefleet.api.errors import GroupFailedError
+from enginefleet.api.errors import GroupFailedError, TrainerUnreachableError
 
 BUCKET_BYTES = 32 << 20
 _POLL_SECONDS = 0.0005
@@ -42,6 +43,8 @@ class Channel:
         self._nccl = epoch.rendezvous.backend == "nccl"
         self._aborted = threading.Event()
         self._busy = threading.Lock()
+        self._store: dist.Store | None = None
+        self._meetings = 0
         self._group: Any = None
 
     def send(self, data: torch.Tensor) -> None:
@@ -82,13 +85,17 @@ class Channel:
     @contextmanager
     def _operation(self) -> Iterator[None]:
         meeting = self.epoch.rendezvous
-        step = f"join the group at {meeting.master_address}:{meeting.master_port}"
+        step = f"meet the group at {meeting.master_address}:{meeting.master_port}"
         with self._busy:
             try:
                 self._check_not_aborted()
                 with self._side_stream():
+                    store = self._store = self._store or self._connect()
+                    self._meet(store)
                     if self._group is None:
-                        self._join()
+                        self._group = (self._nccl_group if self._nccl else self._gloo_group)(
+                            store, self.epoch.world_size
+                        )
                     step = "finish the broadcast"
                     yield
             except BaseException as error:
@@ -108,17 +115,26 @@ class Channel:
         torch.cuda.set_device(self._device)
         return torch.cuda.stream(torch.cuda.Stream(self._device))
 
-    def _join(self) -> None:
+    def _connect(self) -> dist.Store:
         meeting = self.epoch.rendezvous
         # The trainer is a client of its own store too, and may not reach it by the name that engines use.
         host = meeting.master_address if self._rank else self._address
+        try:
+            # torch would retry until the others give up too, and then nobody could tell who was at fault.
+            socket.create_connection((host, meeting.master_port), self._seconds / 2).close()
+        except OSError as error:
+            raise TrainerUnreachableError(
+                f"cannot reach the trainer at {host}:{meeting.master_port}: {error}"
+            ) from None
         connection = dist.TCPStore(host, meeting.master_port, timeout=timedelta(seconds=self._seconds))
-        store = dist.PrefixStore(self.epoch.key, connection)
-        # Making a communicator blocks until all ranks do. Meeting first keeps that wait abortable.
-        size = self.epoch.world_size
+        return dist.PrefixStore(self.epoch.key, connection)
+
+    def _meet(self, store: dist.Store) -> None:
+        """Wait for all ranks where that can be aborted, and no kernel spins on a serving GPU meanwhile."""
+        self._meetings += 1
+        everybody = self._meetings * self.epoch.world_size
         store.add("arrived", 1)
-        self._wait(lambda: store.add("arrived", 0) >= size, "not all ranks arrived", pause=0.005)
-        self._group = (self._nccl_group if self._nccl else self._gloo_group)(store, size)
+        self._wait(lambda: store.add("arrived", 0) >= everybody, "not all ranks arrived", pause=0.002)
 
     def _gloo_group(self, store: dist.Store, size: int) -> object:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]

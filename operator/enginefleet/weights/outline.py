@@ -112,10 +112,13 @@ class Outline(Model):
             yield tensor, start, start + tensor.nbytes
             start += tensor.nbytes
 
-    def digest(self, data: Iterable[bytes | memoryview]) -> str:
-        """The content digest of the checkpoint whose tensors' bytes are `data`, cut into pieces anywhere."""
+    def hasher(self) -> xxhash.xxh3_128:
+        """Fed with the tensors' bytes, it gives the checkpoint's content digest."""
         shapes = [(tensor.name, tensor.dtype, tensor.shape) for tensor in self.tensors]
-        hasher = xxhash.xxh3_128(msgspec.msgpack.encode([self.files_digest, shapes]))
+        return xxhash.xxh3_128(msgspec.msgpack.encode([self.files_digest, shapes]))
+
+    def digest(self, data: Iterable[bytes | memoryview]) -> str:
+        hasher = self.hasher()
         for piece in data:
             hasher.update(piece)
         return hasher.hexdigest()

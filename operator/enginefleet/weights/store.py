@@ -61,15 +61,20 @@ class Draft:
         for name, content in outline.files.items():
             (folder / name).write_bytes(content)
         self.file.write_bytes(header)
+        self._hasher, self._appended = outline.hasher(), 0
 
     def append(self, data: bytes) -> None:
         with self.file.open("ab") as file:
             file.write(data)
+        self._hasher.update(data)
+        self._appended += len(data)
 
     def digest(self) -> str:
         if (size := self.file.stat().st_size - self.start) != self.outline.nbytes:
             raise CorruptCheckpointError(f"{size} bytes of weights arrived, not {self.outline.nbytes}")
-        return self.outline.digest(_data(self.file, self.outline))
+        if self._appended == size:
+            return self._hasher.hexdigest()
+        return self.outline.digest(_data(self.file, self.outline))  # Other processes wrote it.
 
 
 class Store:

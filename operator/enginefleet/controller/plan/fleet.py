@@ -10,6 +10,7 @@ from enginefleet.api.errors import Failure
 from enginefleet.api.fleet import EngineFleet, FleetStatus, Images
 from enginefleet.api.group import WeightGroup
 from enginefleet.api.names import Names
+from enginefleet.api.pairing import objection_to
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller.plan import status as report
 from enginefleet.controller.plan.engines import Engine
@@ -57,7 +58,7 @@ def plan_fleet(seen: Observation) -> Plan:
     if group:
         ranked = plan_group(group, before, weights, engines)
         weights = weights.replace(failure=weights.failure or group_obstacle(ranked))
-        groups.append((group, _say(group, ranked, report.group_verdict(ranked), seen.now)))
+        groups.append((group, _say(group, ranked, report.group_verdict(ranked, weights), seen.now)))
         group = group.replace(status=ranked)
     if rollout:
         verdict = report.rollout_verdict(rollout.spec.intent, weights, engines)
@@ -98,7 +99,8 @@ def _in_force(seen: Observation, dependents: Sequence[D]) -> tuple[D | None, lis
     chosen: D | None = None
     refused: list[tuple[D, Status]] = []
     for dependent in dependents:
-        verdict = _refusal(seen.fleet, dependent)
+        objection = objection_to(dependent, seen.fleet)
+        verdict = Verdict.stalled(objection) if objection else None
         if chosen and not verdict:
             message = f"The fleet already has {type(chosen).__name__} {chosen.metadata.name}; edit that one"
             verdict = Verdict("Stalled", "Duplicate", message)
@@ -107,20 +109,6 @@ def _in_force(seen: Observation, dependents: Sequence[D]) -> tuple[D | None, lis
         else:
             chosen = dependent
     return chosen, refused
-
-
-def _refusal(fleet: EngineFleet, dependent: Dependent) -> Verdict | None:
-    method = fleet.spec.sync.method
-    if dependent.is_left_from_earlier(fleet):
-        return Verdict("Stalled", "Orphaned", "It belongs to an earlier fleet of this name")
-    if isinstance(dependent, ModelRollout):
-        if method == "none":
-            return Verdict("Stalled", "SyncDisabled", "The fleet's spec.sync.method is none")
-    elif method != "nccl":
-        return Verdict("Stalled", "SyncDisabled", f"The fleet's spec.sync.method is {method}, not nccl")
-    elif dependent.spec.backend == "nccl" and fleet.spec.bundle.device == "cpu":
-        return Verdict("Stalled", "WrongBackend", "The fleet runs on CPUs, so spec.backend must be gloo")
-    return None
 
 
 def _say(dependent: Dependent, status: Status, verdict: Verdict, now: str) -> Status:

@@ -93,7 +93,8 @@ class _Routes:
         )
         # Without a group the trainer uploads to one engine, and the others fetch from that one.
         present = [engine for engine in engines if engine.present]
-        orphaned = revision.published and not self._peers and not self._offsets and present
+        grouped = group and any(engine.up for engine in engines)
+        orphaned = revision.published and not self._peers and not grouped and present
         self._uploader = min(present, key=self._has_failed).uid if orphaned else None
 
     def to(self, engine: Engine) -> Delivery:

@@ -27,10 +27,12 @@ def plan_group(
     trainer = target.published.trainer if target and target.published else status.trainer
     broken = next((b for e in engines if (b := e.agent.broken) and b.key == group.epoch_key), None)
 
-    if not underway:
-        status = status.replace(failures=0, failure=None)
-    elif broken:
-        status = status.replace(failures=status.failures + 1, failure=broken.failure)
+    if target is None or target.serial != status.failed_serial:
+        status = status.replace(failures=0, failure=None, failed_serial=None)
+    if target and underway and broken:
+        status = status.replace(
+            failures=status.failures + 1, failure=broken.failure, failed_serial=target.serial
+        )
 
     lost = {(m.pod, m.incarnation) for m in status.members} - {(m.pod, m.incarnation) for m in members}
     # A newcomer does not break a broadcast off: it gets that version from its peers.
@@ -55,7 +57,7 @@ def assign_ranks(engines: Sequence[Engine]) -> tuple[Member, ...]:
 
 
 def group_obstacle(status: GroupStatus) -> Failure | None:
-    """A dying engine fails one epoch. Several in a row mean that the trainer is out of reach."""
+    """A dying engine fails one epoch. Several in a row mean that the ranks cannot connect."""
     if status.failure is None or status.failures < FAILURES_BEFORE_STALLING:
         return None
     return GroupFailedError(f"the weight group keeps failing: {status.failure.message}").to_failure()

@@ -19,20 +19,28 @@ def plan_pods(replicas: int, template: str, engines: Sequence[Engine]) -> PodPla
     delete = [(engine, "its pod has failed") for engine in remaining if engine.finished]
     kept: dict[int, Engine] = {}
     # The most useful first, so that scaling down never takes a serving engine while a starting one stays.
-    for engine in sorted(remaining, key=lambda each: (not each.serving, each.index, each.pod)):
+    for engine in sorted(
+        remaining, key=lambda each: (not each.serving, not _may_serve(each), each.index, each.pod)
+    ):
         if engine.finished:
             continue
         if engine.index in kept or len(kept) == replicas:
             delete.append((engine, "the fleet has more engines than it asks for"))
-        elif engine.template != template and not engine.serving:
+        elif engine.template != template and not _may_serve(engine):
             delete.append((engine, "the fleet's spec has changed"))
         else:
             kept[engine.index] = engine
 
     # Serving engines are replaced one at a time, so a spec that cannot start costs one engine at most.
     outdated = [engine for engine in kept.values() if engine.template != template]
-    if outdated and len(kept) == replicas and all(engine.serving for engine in kept.values()):
+    updated = [engine for engine in kept.values() if engine.template == template]
+    if outdated and len(kept) == replicas and all(engine.serving for engine in updated):
         delete.append((kept.pop(outdated[-1].index), "the fleet's spec has changed"))
 
     free = [index for index in range(replicas) if index not in kept]
     return PodPlan(create=tuple(free[: replicas - len(kept)]), delete=tuple(delete))
+
+
+def _may_serve(engine: Engine) -> bool:
+    """It may be only the operator that cannot reach a silent engine."""
+    return engine.serving or (engine.running and not engine.answers)

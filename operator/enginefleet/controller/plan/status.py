@@ -10,7 +10,7 @@ from enginefleet.api.group import GroupStatus
 from enginefleet.api.revision import Intent, Weights
 from enginefleet.api.rollout import HISTORY_LENGTH, ModelRollout, RolloutStatus
 from enginefleet.controller.plan.engines import Engine
-from enginefleet.controller.plan.group import group_obstacle
+from enginefleet.controller.plan.group import being_sent
 
 S = TypeVar("S", bound=Status)
 
@@ -99,9 +99,9 @@ def rollout_verdict(intent: Intent, weights: Weights, engines: Sequence[Engine])
     return Verdict("Reconciling", "Queued", "The version before it is being committed")
 
 
-def group_verdict(status: GroupStatus) -> Verdict:
-    if failure := group_obstacle(status):
-        return Verdict.stalled(failure)
+def group_verdict(status: GroupStatus, weights: Weights) -> Verdict:
+    if weights.failure and being_sent(weights):
+        return Verdict.stalled(weights.failure)
     if not status.members:
         return Verdict("Reconciling", "WaitingForEngines", "The fleet has no running engine")
     return Verdict("Ready", "RanksAssigned", f"Epoch {status.epoch} has {status.world_size} ranks")

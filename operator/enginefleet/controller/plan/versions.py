@@ -33,11 +33,17 @@ def _aim(weights: Weights, intent: Intent | None, engines: Sequence[Engine]) -> 
         weights = weights.replace(rejected=None)
     if weights.rejected or (intent and intent.means(weights.target)):
         return weights
-    if weights.phase in ("Committing", "Fencing"):
-        # A commit is seen through, unless no engine is left to see it through.
-        if intent is None or weights.phase == "Fencing" or any(engine.up for engine in engines):
+    if weights.target and weights.phase in ("Committing", "Fencing"):
+        # A commit is seen through, unless no engine is in a position to.
+        possible = any(engine.up for engine in engines) and holders(engines, weights.target.digest)
+        if weights.phase == "Fencing" or possible:
             return weights
-        weights = weights.replace(active=weights.target if weights.active else None)
+        if weights.active:
+            if not weights.target.means(weights.active):
+                weights = _go_back(weights, weights.active)
+            if intent is None or intent.means(weights.active):
+                return weights
+            weights = weights.replace(active=weights.target)
     if intent is None or intent.means(weights.active):
         return weights.replace(target=None, phase=None)
     digest = intent.published.digest if intent.published else None
@@ -83,10 +89,11 @@ def _commit(weights: Weights, target: Revision, engines: Sequence[Engine]) -> We
     trying = [e for e in engines if e.up and not e.agent.serves(serial) and not e.agent.setback_for(serial)]
     if not arrived:
         refusal = next((s for e in engines if (s := e.agent.setback_for(serial)) and s.loading), None)
-        # Engines that would have to restart are not asked to fail in the same way, one after the other.
-        hopeful = [e for e in trying if not ((staged := e.agent.staged_for(serial)) and staged.needs_restart)]
+        hopeful = any(_may_yet_load(engine, serial) for engine in engines)
         if refusal and weights.active and not hopeful and not target.means(weights.active):
-            return _reject(weights, weights.active, target, refusal.failure)
+            intent = Intent.model_validate(target.to_json())
+            rejection = Rejection(intent=intent, failure=refusal.failure)
+            return _go_back(weights, weights.active).replace(rejected=rejection)
         return weights
     if trying:
         return weights
@@ -106,15 +113,18 @@ def _may_serve_older(engine: Engine, serial: int) -> bool:
     return not agent.draining and 0 < agent.wanted < serial
 
 
-def _reject(weights: Weights, active: Revision, target: Revision, failure: Failure) -> Weights:
-    """Go back under a new serial, because an engine that we cannot see may have served the target's."""
+def _may_yet_load(engine: Engine, serial: int) -> bool:
+    """Engines that would have to restart first are not asked to fail in the same way, one after the other."""
+    staged = engine.agent.staged_for(serial)
+    if not engine.present or engine.agent.setback_for(serial):
+        return False
+    return engine.agent.wanted == serial or (engine.up and not (staged and staged.needs_restart))
+
+
+def _go_back(weights: Weights, active: Revision) -> Weights:
+    """Under a new serial, because an engine that we cannot see may have served the target's."""
     again = active.replace(serial=weights.serial + 1, stall_milliseconds=None)
-    intent = Intent(
-        version=target.version, origin=target.origin, source=target.source, published=target.published
-    )
-    return weights.replace(
-        serial=again.serial, target=again, rejected=Rejection(intent=intent, failure=failure)
-    )
+    return weights.replace(serial=again.serial, target=again, phase="Committing")
 
 
 def _complete(weights: Weights, target: Revision) -> Weights:
@@ -132,7 +142,7 @@ def _obstacle(weights: Weights, engines: Sequence[Engine]) -> Failure | None:
         setbacks = [engine.agent.setback_for(weights.target.serial) for engine in _voters(engines)]
         return setbacks[0].failure if setbacks and all(setbacks) and setbacks[0] else None
     revision, present = weights.committed, [engine for engine in engines if engine.present]
-    if revision is None or not present or any(engine.serving for engine in present):
+    if revision is None or not present or any(engine.agent.serves(revision.serial) for engine in present):
         return None
     if revision.published and not holders(engines, revision.digest):
         return WeightsUnavailableError(
