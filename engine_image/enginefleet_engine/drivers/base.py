@@ -6,6 +6,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, ClassVar
@@ -131,7 +132,13 @@ class Driver(ABC):
         """A successful response. By default an error status blames the request if 4xx, else the engine."""
         url = f"http://{HOST}:{self.port}{path}"
         try:
-            async with self._session.request(method, url, data=data, headers=self._headers) as response:
+            # uvicorn hangs up after a 500 without saying so. A control call must not meet that connection.
+            send = (
+                partial(aiohttp.request, timeout=aiohttp.ClientTimeout())
+                if refusal
+                else self._session.request
+            )
+            async with send(method, url, data=data, headers=self._headers) as response:
                 if response.status >= 400:
                     blamed = errors.InvalidRequestError if response.status < 500 else errors.EngineFailedError
                     raise (refusal or blamed)(f"{self.package}: {_message(await response.read())}")
