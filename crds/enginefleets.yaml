@@ -215,20 +215,40 @@ spec:
                 type: object
                 description: How the weights change.
                 default:
-                  method: checkpoint
+                  method: delta
+                  verifySeconds: 600
                   inFlight: keep
                   waitForRollout: false
                   timeoutSeconds: 1800
                 properties:
                   method:
-                    description: 'How weights change: by rollouts from a source, also by a trainer''s broadcast
-                      (`nccl`), or never.'
+                    description: 'How a trainer''s weights travel: as patches, or by broadcast. `checkpoint` takes
+                      only rollouts.'
                     enum:
-                    - checkpoint
+                    - delta
                     - nccl
+                    - checkpoint
                     - none
                     type: string
-                    default: checkpoint
+                    default: delta
+                  store:
+                    type: object
+                    description: Where method `delta` keeps the served version.
+                    default: {}
+                    properties:
+                      claimName:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: A PersistentVolumeClaim on which the weights outlast every pod. By default,
+                          the pod's own disk.
+                  verifySeconds:
+                    description: How long each engine waits between two full checks of its live weights.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                    default: 600
+                    format: int64
                   inFlight:
                     description: 'What an update does to running requests: they go on under the new weights, finish
                       first, or fail.'
@@ -400,10 +420,28 @@ spec:
                       pinnedSource:
                         type: string
                         description: 'The source as it was resolved: a hub branch becomes its commit.'
-                      stallMilliseconds:
-                        type: integer
-                        description: The longest that an engine stood still for this activation.
-                        format: int64
+                      commit:
+                        required:
+                        - method
+                        - stallMicroseconds
+                        type: object
+                        description: How the engine that stood still the longest took it. Absent if all engines
+                          started with it.
+                        properties:
+                          method:
+                            description: Whether the changed elements were written in place, or all weights were
+                              loaded.
+                            enum:
+                            - Swap
+                            - Reload
+                            type: string
+                          stallMicroseconds:
+                            description: How long that blocked the engine.
+                            type: integer
+                            format: int64
+                          cause:
+                            type: string
+                            description: Why it could not swap.
                   target:
                     description: The revision on its way in.
                     required:
@@ -465,10 +503,28 @@ spec:
                       pinnedSource:
                         type: string
                         description: 'The source as it was resolved: a hub branch becomes its commit.'
-                      stallMilliseconds:
-                        type: integer
-                        description: The longest that an engine stood still for this activation.
-                        format: int64
+                      commit:
+                        required:
+                        - method
+                        - stallMicroseconds
+                        type: object
+                        description: How the engine that stood still the longest took it. Absent if all engines
+                          started with it.
+                        properties:
+                          method:
+                            description: Whether the changed elements were written in place, or all weights were
+                              loaded.
+                            enum:
+                            - Swap
+                            - Reload
+                            type: string
+                          stallMicroseconds:
+                            description: How long that blocked the engine.
+                            type: integer
+                            format: int64
+                          cause:
+                            type: string
+                            description: Why it could not swap.
                   phase:
                     enum:
                     - Staging
@@ -580,5 +636,5 @@ spec:
                     description: The engine pods' image.
                     type: string
                   gateway:
-                    description: The gateway's image.
+                    description: The image of the gateway and the store.
                     type: string

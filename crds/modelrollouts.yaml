@@ -244,8 +244,25 @@ spec:
                     pinnedSource:
                       type: string
                       description: 'The source as it was resolved: a hub branch becomes its commit.'
-                    stallMilliseconds:
-                      type: integer
-                      description: The longest that an engine stood still for this activation.
-                      format: int64
+                    commit:
+                      required:
+                      - method
+                      - stallMicroseconds
+                      type: object
+                      description: How the engine that stood still the longest took it. Absent if all engines started
+                        with it.
+                      properties:
+                        method:
+                          description: Whether the changed elements were written in place, or all weights were loaded.
+                          enum:
+                          - Swap
+                          - Reload
+                          type: string
+                        stallMicroseconds:
+                          description: How long that blocked the engine.
+                          type: integer
+                          format: int64
+                        cause:
+                          type: string
+                          description: Why it could not swap.
                 type: array

@@ -107,8 +107,9 @@ def run(engine):
         traffic, stalls = Traffic(fleet), []
         traffic.start()
         for mean_reward, published in train(fleet, STEPS):
-            stalls.append(published.stall_milliseconds)
-            say(f"Version {published.version} is live: mean reward {mean_reward:.2f}, stall {stalls[-1]} ms")
+            stalls.append(round(published.commit.stall_microseconds / 1000))
+            how = f"{published.commit.method.lower()} in {stalls[-1]} ms"
+            say(f"Version {published.version} is live: mean reward {mean_reward:.2f}, {how}")
         traffic.done.set()
         traffic.join()
         served = fleet.version

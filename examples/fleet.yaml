@@ -1,4 +1,4 @@
-# Two vLLM engines that take a trainer's broadcasts. For SGLang, change engine.type.
+# Two vLLM engines that take a trainer's weights. For SGLang, change engine.type.
 apiVersion: enginefleet.io/v1alpha1
 kind: EngineFleet
 metadata:
@@ -14,4 +14,4 @@ spec:
   bundle:
     device: cpu  # Leave this out on a cluster with GPUs.
   sync:
-    method: nccl
+    method: delta  # The default. With nccl, the trainer broadcasts all weights instead.

@@ -20,7 +20,7 @@ def train(fleet, steps):
     """REINFORCE, with the mean of each prompt's samples as the baseline. Yields each step's result."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-6)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 

@@ -11,7 +11,7 @@ import psutil
 
 from enginefleet.local.home import Home
 from tests.support.cluster import Cluster, eventually, process_of
-from tests.support.serving import http
+from tests.support.stock import http
 
 SERVER = """
 import http.server, os

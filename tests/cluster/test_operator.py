@@ -55,7 +55,7 @@ def test_a_fleet_becomes_pods_a_gateway_services_and_tokens(cluster):
         in cluster.wait("fleet", "policy", "Reconciling", "Unschedulable")["message"]
     )
     assert re.search(r"policy +vllm +2 +0 +False +Unschedulable", cluster.kubectl("get", "fleet"))
-    assert cluster.events("EngineCreated")
+    assert cluster.events("PodCreated")
     fleet = cluster.get("fleet", "policy")["metadata"]
     assert "finalizers" not in fleet
     assert not any("kopf" in key for key in fleet["annotations"])
@@ -161,7 +161,7 @@ def test_a_quota_shows_in_the_condition(cluster):
 
 def test_any_legal_name_works(cluster):
     name = "7b.model-" + "x" * 200
-    cluster.apply(gpu_fleet(name))
+    cluster.apply(gpu_fleet(name, sync={"method": "checkpoint"}))
     cluster.wait("fleet", name, "Reconciling", "Unschedulable")
     with Fleet.from_cluster(name, namespace=cluster.namespace, kubeconfig=cluster.home.kubeconfig) as fleet:
         assert fleet.version is None

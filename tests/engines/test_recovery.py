@@ -14,15 +14,10 @@ from tests.support.serving import START_SECONDS
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 
-def delete_all_engines(served):
+def delete_engines_and_store(served):
     served.cluster.kubectl(
-        "delete", "pods", "-l", "enginefleet.io/fleet=policy", "--force", "--grace-period=0"
+        "delete", "pods", "-l", "enginefleet.io/agent=policy", "--force", "--grace-period=0"
     )
-
-
-def staged_weights(served, pod, digest):
-    folder = served.cluster.home.state / "pods" / pod["metadata"]["uid"] / "volumes" / "staging"
-    return folder / "v1" / digest / "model.safetensors"
 
 
 def test_a_killed_engine_fails_no_request_and_no_publish(served):
@@ -57,7 +52,7 @@ def test_a_new_pod_needs_neither_the_source_nor_the_trainer(served):
 
 def test_losing_every_engine_while_the_trainer_waits_ends_with_its_samples(served):
     version = served.publish()
-    delete_all_engines(served)
+    delete_engines_and_store(served)
     time.sleep(1)
     ((sample,),) = served.client.generate([PROMPT], max_tokens=4, temperature=0, timeout=START_SECONDS)
     assert sample.versions == [version] * 4
@@ -70,7 +65,7 @@ def test_with_no_copy_left_the_fleet_says_so_and_serves_nothing(served):
     with served.connect() as trainer:
         served.publish(trainer)
     served.reconnect()
-    delete_all_engines(served)
+    delete_engines_and_store(served)
     served.cluster.wait("fleet", "policy", "Stalled", "WeightsUnavailable")
     with pytest.raises(errors.UnavailableError, match="WeightsUnavailable"):
         served.client.generate([[5]], timeout=2)
@@ -132,7 +127,7 @@ def test_drain_lets_requests_finish_and_a_failed_reload_restores_the_old_weights
 
         digest = eventually(committing)
         for pod in cluster.engines():
-            staged_weights(served, pod, digest).write_bytes(b"damaged after it was checked")
+            served.staged_weights(pod, digest).write_bytes(b"damaged after it was checked")
         assert {each for group in running.result() for sample in group for each in sample.versions} == {old}
         with pytest.raises(errors.LoadFailedError):
             publishing.result()

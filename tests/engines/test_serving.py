@@ -10,19 +10,30 @@ from enginefleet.api import agent, errors, publishing
 from enginefleet.api.generation import GENERATE_PATH, OPENAI_PATHS
 from tests.support.cluster import eventually, process_of
 from tests.support.models import PROMPT, SMOL, assert_made_by
-from tests.support.serving import http
+from tests.support.stock import http
+
+
+def serve_model(served, seed):
+    if served.by_version[served.client.version] is not served.models.model(seed):
+        version = served.next_version(served.models.model(seed))
+        served.client.publish(served.by_version[version], version=version)
+
+
+@pytest.fixture(autouse=True)
+def _same_weights_in_every_run(served):
+    serve_model(served, 3)
 
 
 def test_generate_returns_groups_of_experiences_in_order(served):
     prompts = [[5, 6, 7], torch.tensor([8, 9])]
-    groups = served.client.generate(prompts, n=3, max_tokens=4, temperature=0.7, ignore_eos=True)
+    groups = served.client.generate(prompts, n=3, max_tokens=8, temperature=0.7, ignore_eos=True)
     assert [len(group) for group in groups] == [3, 3]
     for prompt, group in zip(([5, 6, 7], [8, 9]), groups, strict=True):
         assert len({tuple(sample.tokens) for sample in group}) == 3
         for sample in group:
             assert sample.tokens[: sample.prompt_length] == prompt
-            assert (sample.action_mask, sample.finish_reason) == ([1] * 4, "length")
-            assert sample.versions == [served.client.version] * 4
+            assert (sample.action_mask, sample.finish_reason) == ([1] * 8, "length")
+            assert sample.versions == [served.client.version] * 8
             assert_made_by(sample, served.by_version, greedy=False)
 
 
@@ -40,7 +51,10 @@ def test_a_stop_token_ends_the_sample_and_is_part_of_it(served):
     ((stopped,),) = served.client.generate(
         [[5]], max_tokens=6, temperature=0, stop_token_ids=[free.tokens[3]]
     )
-    assert (stopped.tokens, stopped.finish_reason) == (free.tokens[:4], "stop")
+    assert (stopped.tokens, stopped.finish_reason) == (
+        free.tokens[: free.tokens.index(free.tokens[3]) + 1],
+        "stop",
+    )
 
 
 def test_engines_do_not_draw_the_same_samples(served):
@@ -72,7 +86,7 @@ def test_completions_stream_and_name_their_weights(served):
 
 
 def test_chat_streams_and_names_its_weights(served):
-    served.roll_out()  # After a reload, SGLang calls the model by the checkpoint's path.
+    serve_model(served, 4)  # After a reload, SGLang calls the model by the checkpoint's path.
     client = served.openai()
     request = {
         "model": "policy",

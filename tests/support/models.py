@@ -1,5 +1,6 @@
 """Tiny random models, and what transformers says that they must produce."""
 
+import copy
 import json
 import shutil
 from functools import cache
@@ -12,6 +13,13 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = list(range(100, 400))
 # Engines agree with transformers to about 1e-4 in float32. The wrong weights are off by 1 or more.
 TOLERANCE = 2e-3
+MOE = {
+    "architecture": "Qwen3Moe",
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "head_dim": 64,
+}
 
 
 class Models:
@@ -52,6 +60,17 @@ class Models:
 
     def source(self, seed, **options):
         return f"file://{self.save(seed, **options)}"
+
+
+@torch.no_grad()
+def nudged(model, share=0.01):
+    """A copy in which about that share of the elements differs, by enough to show in the logprobs."""
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():
+        flat = parameter.view(-1)
+        chosen = torch.randint(len(flat), [max(1, int(share * len(flat)))])
+        flat[chosen] = torch.randn(len(chosen)) * 0.2
+    return model
 
 
 def edit_json(path, **changes):

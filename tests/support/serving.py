@@ -2,10 +2,10 @@
 
 import itertools
 import json
+import subprocess
+import sys
 import threading
 import time
-import urllib.error
-import urllib.request
 from contextlib import contextmanager
 
 import openai
@@ -14,24 +14,20 @@ from enginefleet import Fleet
 from enginefleet.api import agent
 from enginefleet.api.generation import GENERATE_PATH
 from enginefleet.api.names import AGENT_PORT, GATEWAY_PORT
-from tests.support.cluster import Cluster, eventually, resource
-from tests.support.models import PROMPT, assert_made_by
+from enginefleet.kube.client import is_ready
+from tests.support.cluster import Cluster, eventually, process_of, resource
+from tests.support.models import PROMPT, assert_made_by, nudged
+from tests.support.stock import Stock, http
 
 START_SECONDS = 500
 ENGINES = ["vllm", "sglang"]
 
 
-def http(method, url, token=None, body=None, **headers):
-    """The status and the body."""
-    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-    headers |= {"Authorization": f"Bearer {token}"} if token else {}
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(urllib.request.Request(url, data, headers, method=method), timeout=60) as response:
-            return response.status, response.read()
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.status, error.read()
+def _is_up(cluster):
+    conditions = cluster.get("fleet", "policy").get("status", {}).get("conditions", ())
+    holding = {each["type"]: each["message"] for each in conditions if each["status"] == "True"}
+    assert "Stalled" not in holding, holding["Stalled"]
+    return "Ready" in holding
 
 
 class Served:
@@ -46,25 +42,30 @@ class Served:
 
     @classmethod
     @contextmanager
-    def start(cls, home, models, engine, *, replicas=2, bundle=None, sync=None):
+    def start(cls, home, models, engine, *, replicas=2, bundle=None, sync=None, source=None, **architecture):
         with Cluster.in_new_namespace(home) as cluster:
             cluster.apply(
                 resource(
                     "EngineFleet",
                     "policy",
                     replicas=replicas,
-                    model={"source": models.source(0), "dtype": "float32", "maxModelLen": 4096},
+                    model={
+                        "source": source or models.source(0, **architecture),
+                        "dtype": "float32",
+                        "maxModelLen": 4096,
+                    },
                     engine={"type": engine},
                     bundle={"device": "cpu"} | (bundle or {}),
-                    sync={"method": "nccl"} | (sync or {}),
+                    sync=sync or {},
                 )
             )
             try:
-                cluster.wait("fleet", "policy", "Ready", seconds=START_SECONDS)
+                eventually(lambda: _is_up(cluster), START_SECONDS)
             except BaseException:
                 print(cluster.describe())
                 raise
             served = cls(cluster, models)
+            served.by_version[0] = models.model(0, **architecture)
             try:
                 yield served
             finally:
@@ -84,9 +85,12 @@ class Served:
             **{"timeout": 300} | options,
         )
 
-    def reset(self):
+    def reset(self, method="delta"):
         """Let the next test declare or publish, whichever the last one did."""
         self.cluster.kubectl("delete", "modelrollouts,weightgroups", "--all")
+        self.cluster.patch(
+            "fleet", "policy", sync={"method": method, "inFlight": "keep", "verifySeconds": 600}
+        )
         self.wait_until_ready()
 
     def wait_until_ready(self):
@@ -122,6 +126,60 @@ class Served:
         version = self.next_version()
         assert (client or self.client).publish(self.by_version[version], version=version).version == version
         return version
+
+    def step(self, client=None, share=0.01):
+        """Publish the served weights with a share of their elements changed, as a training step would."""
+        version = self.next_version(nudged(self.by_version[self.client.version], share))
+        return (client or self.client).publish(self.by_version[version], version=version)
+
+    def step_from_two_processes(self, folder):
+        """How each of the sharded trainer's publishes ended, which must be the same on both ranks."""
+        version = self.next_version(nudged(self.by_version[self.client.version]))
+        self.by_version[version].save_pretrained(folder / "model")
+        command = [sys.executable, "-m", "tests.support.sharded_trainer"]
+        arguments = [folder, self.url, self.cluster.token("admin"), str(version)]
+        ranks = [
+            subprocess.Popen([*command, rank, *arguments], stdout=subprocess.PIPE, text=True) for rank in "01"
+        ]
+        first, second = (rank.communicate(timeout=300)[0].split() for rank in ranks)
+        assert first == second
+        self.reconnect()
+        self.assert_serves(version)
+        return first
+
+    def assert_swaps_equal_a_load(self, folder, count):
+        """After that many patches, by each engine's own checksums."""
+        self.step()
+        for _ in range(count):
+            self.by_version = {version: self.by_version[version] for version in [self.client.version]}
+            commit = self.step().commit
+            assert (commit.method, commit.cause) == ("Swap", None)
+        self.assert_serves(self.client.version)
+        model = self.by_version[self.client.version]
+        model.save_pretrained(folder / "last")
+        nudged(model).save_pretrained(folder / "other")
+        for engine in self.behind_the_agent():
+            swapped = engine.checksums()
+            engine.load(folder / "other")
+            assert engine.checksums() != swapped
+            engine.load(folder / "last")
+            assert engine.checksums() == swapped
+        assert len(self.client.verify()) == len(self.agent_urls())
+
+    def staged_weights(self, pod, digest):
+        folder = self.cluster.home.state / "pods" / pod["metadata"]["uid"] / "volumes" / "staging"
+        return folder / "v1" / digest / "model.safetensors"
+
+    def store(self):
+        pods = self.cluster.list("pods", "-l", "enginefleet.io/store=policy")
+        return next((pod for pod in pods if is_ready(pod)), None)
+
+    def store_holds(self):
+        url = f"http://{eventually(self.store)['status']['podIP']}:{AGENT_PORT}{agent.STATE_PATH}"
+        return json.loads(http("GET", url, self.cluster.token("internal"))[1])["holds"]
+
+    def behind_the_agent(self):
+        return [Stock(process_of(pod)) for pod in self.cluster.engines()]
 
     @property
     def url(self):

@@ -15,12 +15,13 @@ from enginefleet.api.errors import GroupFailedError
 from enginefleet.api.group import Rendezvous
 from enginefleet.weights.broadcast import BUCKET_BYTES, Channel
 from enginefleet_engine.plugin.orders import Order, Receive
-from enginefleet_engine.plugin.worker import Receiver
+from enginefleet_engine.plugin.receiver import Receiver
+from enginefleet_engine.plugin.worker import obey
 from tests.support.cluster import eventually
+from tests.support.devices import NEEDS_GPU
 
 HOST = "127.0.0.1"
 NBYTES = 2 * BUCKET_BYTES + 5
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 def share_one_gpu(name):
@@ -33,7 +34,9 @@ def work(rank, device, pipe):
     receiver = Receiver(rank, 2, torch.device(device))
     pipe.send("ready")
     while True:
-        pipe.send(receiver.obey(Order.model_validate_json(pipe.recv())).model_dump(exclude_none=True))
+        pipe.send(
+            obey(Order.model_validate_json(pipe.recv()), receiver, None).model_dump(exclude_defaults=True)
+        )
 
 
 class Engine:
@@ -84,7 +87,7 @@ class Engine:
         assert self.file.read_bytes() == b"head" + data.numpy().tobytes()
 
 
-@pytest.fixture(params=["gloo", pytest.param("nccl", marks=needs_gpu)])
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=NEEDS_GPU)])
 def engine(request, tmp_path, monkeypatch):
     for name, value in share_one_gpu("trainer").items():
         monkeypatch.setenv(name, value)

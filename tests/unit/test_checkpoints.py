@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save, save_file
 
 from enginefleet.api import errors
-from enginefleet.weights.folder import INDEX_FILE, WEIGHTS_FILE, read_folder, read_header
+from enginefleet.weights.checkpoint import Checkpoint
+from enginefleet.weights.folder import INDEX_FILE, WEIGHTS_FILE, check_servable, read_folder, read_header
 from enginefleet.weights.outline import Outline
 from enginefleet.weights.store import Draft, Store
 from enginefleet_engine.agent.fetching import fetch
@@ -43,7 +44,7 @@ def digest(folder):
 def stage(store, source):
     folder = store.scratch()
     fetched = fetch(f"file://{source}", "unused", str(folder))
-    return store.adopt(folder, read_folder(folder).outline, fetched["digest"])
+    return store.adopt(Checkpoint(folder, read_folder(folder).outline, fetched["digest"]))
 
 
 def test_a_staged_checkpoint_holds_the_same_bits_for_safetensors_itself(tmp_path):
@@ -98,7 +99,7 @@ def header(**entry):
                 "1": header(),
                 "2": header(),
             },
-            "no shard",
+            "appears twice",
         ),
         ({INDEX_FILE: b'{"weight_map": {"t": "1"}}', "1": header()}, "remove the stale one"),
         ({INDEX_FILE: b"[]"}, "is damaged"),
@@ -114,7 +115,7 @@ def test_a_damaged_checkpoint_is_refused_with_the_cause(tmp_path, files, cause):
     for name, content in files.items():
         (tmp_path / name).unlink() if content is None else (tmp_path / name).write_bytes(content)
     with pytest.raises(errors.CorruptCheckpointError, match=cause):
-        read_folder(tmp_path)
+        check_servable(read_folder(tmp_path).outline)
 
 
 @given(st.data())
@@ -157,7 +158,7 @@ def test_a_store_reopens_with_only_what_is_whole(tmp_path):
     file.write_bytes(file.read_bytes()[:-1] + b"\xff")
     Draft(store.scratch(), whole.outline)
     assert Store(tmp_path / "store").checkpoints.keys() == {whole.digest}
-    assert list(whole.path.parent.iterdir()) == [whole.path]
+    assert [path for path in whole.path.parent.iterdir() if any(path.iterdir())] == [whole.path]
 
 
 def test_a_checkpoint_larger_than_the_disk_is_refused_at_once(tmp_path):

@@ -1,3 +1,4 @@
+import json
 import socket
 import subprocess
 import sys
@@ -53,3 +54,10 @@ def test_closing_the_client_ends_other_threads_calls():
             fleet.close()
             with pytest.raises(InvalidRequestError, match="closed during the call"):
                 call.result(30)
+
+
+def test_the_gpu_benchmark_runs_at_a_small_size_on_a_cpu(capsys):
+    from benchmarks import gpu_swap
+
+    gpu_swap.main(tiny=True)
+    assert json.loads(capsys.readouterr().out)["swapMs"] > 0

@@ -1,3 +1,5 @@
+from collections import Counter
+
 from enginefleet.api.agent import BrokenEpoch, Need
 from enginefleet.api.errors import Failure
 from enginefleet.api.group import WeightGroup
@@ -92,3 +94,17 @@ def test_engines_that_must_restart_go_one_at_a_time():
     assert told(engine(0, live=None, wanted=2, staged=NEW, restart=True), *waiting[1:]) == [2, 1, 1]
     assert told(engine(0, live=2, staged=NEW, restart=True), *waiting[1:]) == [2, 2, 1]
     assert told(*(engine(index, staged=NEW) for index in range(3))) == [2, 2, 2]
+
+
+def test_a_patch_goes_down_one_line_that_starts_at_the_store():
+    engines = [*(engine(index) for index in range(1000)), engine(1000, live=None, pod={"is_store": True})]
+    goals = plan_goals(SPEC, SENDING, None, engines)
+    stages = {each.url: goals[each.uid].stage for each in engines}
+    assert [url for url, stage in stages.items() if stage.upload] == ["http://1000"]
+    assert stages["http://2"].relays == ("http://1", "http://0", "http://1000")
+    assert max(Counter(stage.relays[0] for stage in stages.values() if stage.relays).values()) == 2
+
+    def hops(url):
+        return 1 + hops(stages[url].relays[0]) if stages[url].relays else 0
+
+    assert max(map(hops, stages)) < 100

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginefleet.controller.plan.pods import PodPlan, plan_pods
-from tests.support.plans import engine, silent
+from enginefleet.controller.plan.pods import PodPlan, plan_pods, plan_store
+from tests.support.plans import OLD, engine, silent
 
 OUTDATED = {"template": "before"}
 
@@ -54,3 +54,12 @@ def test_any_set_of_pods_converges(replicas, engines):
         assert len({each.index for each in engines}) == len(engines) == replicas
     assert plan == PodPlan()
     assert all(each.template == "now" for each in engines)
+
+
+def test_an_outdated_store_stays_until_its_successor_has_the_weights():
+    old, new = engine(0, pod=OUTDATED), engine(1, live=None)
+    assert plan_store(True, "now", [old], OLD) == PodPlan(create=(0,))
+    assert plan_store(True, "now", [old, new], OLD) == PodPlan()
+    assert plan_store(True, "next", [silent(0)], OLD) == PodPlan(create=(0,))
+    assert deleted(plan_store(True, "now", [old, engine(1)], OLD)) == [0]
+    assert deleted(plan_store(False, "now", [engine(1)], OLD)) == [1]

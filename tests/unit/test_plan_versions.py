@@ -1,5 +1,5 @@
 from enginefleet.api.fleet import ModelSpec, Sync
-from enginefleet.api.revision import Weights
+from enginefleet.api.revision import Commit, Weights
 from enginefleet.controller.plan.versions import plan_weights
 from tests.support.plans import (
     BASE,
@@ -63,12 +63,13 @@ def test_a_starting_engine_cannot_commit_what_the_serving_ones_refuse():
 
 
 def test_a_commit_completes_when_all_serve_it():
+    quick, slow = Commit(method="Swap", stall_microseconds=5), Commit(method="Reload", stall_microseconds=9)
     assert plan_weights(SPEC, COMMITTING, DECLARED, [engine(0, live=2), engine(1)]) == COMMITTING
-    engines = [engine(0, live=2, stall_milliseconds=5), engine(1, live=2, stall_milliseconds=9)]
+    engines = [engine(0, live=2, commit=quick), engine(1, live=2, commit=slow)]
     weights = plan_weights(SPEC, COMMITTING, DECLARED, engines)
-    assert (weights.active.version, weights.active.stall_milliseconds, weights.floor, weights.target) == (
+    assert (weights.active.version, weights.active.commit, weights.floor, weights.target) == (
         7,
-        9,
+        slow,
         2,
         None,
     )
@@ -139,3 +140,14 @@ def test_lost_published_weights_are_reported_and_never_replaced_by_older_ones():
     )
     lost = plan_weights(SPEC, served, PUBLISHED, [engine(0, live=None)])
     assert (lost.active, lost.failure.reason) == (served.active, "WeightsUnavailable")
+
+
+def test_a_published_version_commits_only_once_the_store_has_it():
+    sending, store = heading_for(PUBLISHED, "Staging"), {"is_store": True}
+    assert (
+        plan_weights(SPEC, sending, PUBLISHED, [engine(0, staged=NEW), engine(1, live=None, pod=store)])
+        == sending
+    )
+    stored = engine(1, live=None, staged=NEW, pod=store)
+    assert plan_weights(SPEC, sending, PUBLISHED, [engine(0, staged=NEW), stored]).phase == "Committing"
+    assert plan_weights(SPEC.replace(replicas=0), sending, PUBLISHED, [stored]).active.version == 7

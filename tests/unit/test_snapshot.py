@@ -2,8 +2,16 @@ import pytest
 import torch
 
 from enginefleet.api.errors import InvalidWeightsError
-from enginefleet.client.snapshot import capture
+from enginefleet.client.naming import match, pairs_of
+from enginefleet.client.snapshot import Snapshot
 from enginefleet.weights.folder import read_folder
+from enginefleet.weights.outline import Outline
+from tests.support.devices import DEVICES
+from tests.support.models import MOE, nudged
+
+
+def capture(weights, outline, convert=None):
+    return Snapshot(outline, match(pairs_of(weights), outline, convert))
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["untied", "tied"])
@@ -29,7 +37,11 @@ def test_half_precision_is_published_in_the_served_type(saved):
     model, outline = saved[0], saved[1].outline
     half = type(outline)(files=outline.files, tensors=[t.replace(dtype="BF16") for t in outline.tensors])
     assert half.for_publishing("auto") == half
-    assert half.for_publishing("float32") == outline.for_publishing("bfloat16") == outline
+    assert half.for_publishing("float32") == outline
+    assert {(len(t.shape), t.dtype) for t in outline.for_publishing("bfloat16").tensors} == {
+        (1, "F32"),
+        (2, "BF16"),
+    }
     assert capture(model, half).data.numel() == outline.nbytes // 2
     with pytest.raises(InvalidWeightsError, match=r"infinity as torch\.float16"):
         capture(
@@ -63,3 +75,47 @@ def test_a_head_that_the_engine_would_ignore_is_refused(models):
         capture(models.model(1, tie_word_embeddings=False, vocab_size=64), outline)
     with pytest.raises(InvalidWeightsError, match="expected a module"):
         capture("path/to/model", outline)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("share", [0.01, 3], ids=["sparse", "dense"])
+def test_advancing_in_place_equals_a_fresh_capture_and_can_be_undone(models, device, share):
+    model, outline = models.model(1), read_folder(models.save(1)).outline.for_publishing("bfloat16")
+    snapshot = Snapshot(outline, match(pairs_of(model), outline), pinned=device != "cpu")
+    before, stepped = snapshot.digest, nudged(model, share)
+    snapshot.advance(match(pairs_of(stepped.to(device)), outline))
+    assert before != snapshot.digest == capture(stepped, outline).digest
+    snapshot.undo()
+    assert snapshot.digest == outline.digest(snapshot.chunks()) == before
+
+
+def test_weights_that_are_refused_halfway_leave_the_snapshot_as_it_was(saved):
+    model, outline = saved[0], saved[1].outline
+    snapshot = capture(model, outline)
+    for last in (torch.full([128], torch.inf), torch.zeros(1)):
+        with pytest.raises(InvalidWeightsError, match=r"model\.norm\.weight"):
+            snapshot.advance(
+                match((nudged(model).state_dict() | {"model.norm.weight": last}).items(), outline)
+            )
+        assert outline.digest(snapshot.chunks()) == snapshot.digest
+
+
+def test_fused_experts_and_a_hook_lead_to_the_checkpoints_names(models):
+    model, folder = models.model(1, **MOE), read_folder(models.save(1, **MOE))
+    assert "model.layers.0.mlp.experts.gate_up_proj" in model.state_dict()
+    wrapped = {f"policy.{name}": tensor for name, tensor in model.state_dict().items()} | {
+        "value": torch.zeros(1)
+    }
+
+    def convert(name, tensor):
+        return [(name.removeprefix("policy."), tensor)] if name != "value" else []
+
+    assert capture(wrapped, folder.outline, convert).digest == folder.outline.digest(folder.data())
+
+
+def test_a_quantised_fleet_refuses_what_is_not_quantised():
+    files = {"config.json": b'{"quantization_config": {"quant_method": "fp8"}}'}
+    outline = Outline(files=files, tensors=[{"name": "w", "dtype": "F8_E4M3", "shape": [2]}])
+    with pytest.raises(InvalidWeightsError, match="the fleet serves quantised weights"):
+        capture({"w": torch.ones(2)}, outline)
+    assert capture({"w": torch.ones(2).to(torch.float8_e4m3fn)}, outline).data.tolist() == [0x38, 0x38]

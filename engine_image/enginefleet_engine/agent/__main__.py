@@ -1,4 +1,4 @@
-"""The command of an engine's container."""
+"""The command of an engine's container, and of the store's."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ log = logging.getLogger("enginefleet_engine.agent")
 
 
 async def main(terminated: Callable[[], Awaitable[object]]) -> None:
-    config = EngineConfig.model_validate_json(os.environ[names.ENGINE_ENV])
+    config = EngineConfig.model_validate_json(text) if (text := os.environ.get(names.ENGINE_ENV)) else None
     tokens = serving.Tokens.mounted()
 
     def authorize(request: web.Request) -> None:
@@ -36,11 +36,13 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
             await terminated()
             log.info("stopping after %d running requests", len(agent.gate.requests))
             agent.gate.draining = True
-            agent.changes.notify()
+            agent.context.changes.notify()
             await agent.gate.requests.drain(DRAIN_SECONDS, UnavailableError("the engine's pod was deleted"))
 
-        app = serving.application(authorize, ready=lambda: agent.gate.is_open)
-        app.add_routes([*Control(agent).routes(), *Inference(agent.gate, config.model_name).routes()])
+        app = serving.application(authorize, ready=lambda: agent.is_ready)
+        app.add_routes(Control(agent).routes())
+        if config:
+            app.add_routes(Inference(agent.gate, config.model_name).routes())
         async with serving.listening(app, names.AGENT_PORT, grace_seconds=0.5):
             await race(agent.run(), drain_when_terminated())
 

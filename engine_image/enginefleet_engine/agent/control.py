@@ -3,11 +3,13 @@
 from aiohttp import web
 
 from enginefleet.api import agent as protocol
-from enginefleet.api.errors import NotFoundError
+from enginefleet.api.errors import NotFoundError, WeightsDivergedError
 from enginefleet.transport import serving
-from enginefleet.weights import stream
-from enginefleet.weights.store import Checkpoint
 from enginefleet_engine.agent.agent import Agent
+from enginefleet_engine.agent.relay import Body
+
+_GOAL_SECONDS = 1
+_ARRIVAL_SECONDS = 20
 
 
 class Control:
@@ -18,6 +20,7 @@ class Control:
         return [
             web.get(protocol.STATE_PATH, self._state),
             web.put(protocol.GOAL_PATH, self._set_goal),
+            web.post(protocol.VERIFY_PATH, self._verify),
             web.get(protocol.TEMPLATE_PATH, self._template),
             web.get(protocol.CHECKPOINT_PATH, self._download),
             web.put(protocol.CHECKPOINT_PATH, self._upload),
@@ -26,7 +29,7 @@ class Control:
     async def _state(self, request: web.Request) -> web.Response:
         """Answers when the state is another than the caller's, or for a heartbeat."""
         agent, known = self._agent, (request.query.get("run"), request.query.get("after"))
-        await agent.changes.within(
+        await agent.context.changes.within(
             protocol.HEARTBEAT_SECONDS, lambda: ((state := agent.state()).run, str(state.sequence)) != known
         )
         return serving.reply(agent.state())
@@ -35,19 +38,37 @@ class Control:
         self._agent.set_goal(await serving.parse(request, protocol.Goal))
         return serving.reply(self._agent.state())
 
+    async def _verify(self, _: web.Request) -> web.Response:
+        try:
+            if self._agent.supervisor:
+                await self._agent.supervisor.verify()
+        except WeightsDivergedError as error:
+            return serving.reply(protocol.Verdict(failure=error.to_failure()))
+        return serving.reply(protocol.Verdict())
+
     async def _template(self, request: web.Request) -> web.Response:
-        return serving.reply(self._held(request).outline.for_publishing(self._agent.config.dtype))
+        digest = request.match_info["digest"]
+        if checkpoint := self._agent.context.store.checkpoints.get(digest):
+            return serving.reply(checkpoint.outline.for_publishing(request.query["dtype"]))
+        raise NotFoundError(f"this agent does not hold {digest}")
 
     async def _download(self, request: web.Request) -> web.Response:
-        checkpoint = self._held(request)
-        return web.Response(body=stream.encode(checkpoint.outline, checkpoint.data()))
+        """If the checkpoint is on its way here, this waits for its first bytes."""
+        staging, changes = self._agent.staging, self._agent.context.changes
+        digest, held = request.match_info["digest"], request.query.getall("held", [])
+
+        def offer() -> Body | None:
+            return staging.relay.offer(digest, held)
+
+        # The caller may have got its goal a moment before this agent.
+        await changes.within(_GOAL_SECONDS, lambda: offer() or staging.jobs_for(digest))
+        await changes.within(
+            _ARRIVAL_SECONDS, lambda: offer() or all(job.setback for job in staging.jobs_for(digest))
+        )
+        if body := offer():
+            return web.Response(body=body)
+        raise NotFoundError(f"this agent does not hold {digest}")
 
     async def _upload(self, request: web.Request) -> web.Response:
         await self._agent.staging.take_upload(request.match_info["digest"], request.content)
         return web.Response(status=204)
-
-    def _held(self, request: web.Request) -> Checkpoint:
-        digest = request.match_info["digest"]
-        if digest not in self._agent.store.checkpoints:
-            raise NotFoundError(f"this engine does not hold {digest}")
-        return self._agent.store.checkpoints[digest]

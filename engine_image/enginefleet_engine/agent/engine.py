@@ -21,11 +21,12 @@ import aiohttp
 from enginefleet.api.agent import EngineConfig
 from enginefleet.api.errors import EngineFailedError
 from enginefleet.transport.waiting import race
+from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet.weights.folder import WEIGHTS_FILE
-from enginefleet.weights.store import Checkpoint, Store, link_files
+from enginefleet.weights.store import Store, reporting_full_disk
 from enginefleet_engine.drivers import DRIVERS
 from enginefleet_engine.drivers.base import HOST, Driver
-from enginefleet_engine.plugin.orders import SOCKETS_ENV, Order, Outcome, socket_path
+from enginefleet_engine.plugin.orders import SOCKETS_ENV, SWAP_ENV, Order, Outcome, socket_path
 
 _CHECK_SECONDS = 5
 _SILENCE_SECONDS = 60
@@ -54,14 +55,15 @@ class Engine:
         (self._model / WEIGHTS_FILE).unlink()
         self._exceptions.clear()
 
-    async def order(self, order: Order) -> None:
+    async def order(self, order: Order) -> list[Outcome]:
         """Have every rank carry out an order. The first failure ends the wait."""
+        line = order.model_dump_json(exclude_none=True).encode() + b"\n"
         try:
             async with asyncio.TaskGroup() as group:
-                for rank in range(self.ranks):
-                    group.create_task(self._order(rank, order))
+                tasks = [group.create_task(self._order(rank, line)) for rank in range(self.ranks)]
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
 
     async def until_exit(self) -> NoReturn:
         """Copy the engine's output to the pod's log, and raise with the cause when the engine ends."""
@@ -113,16 +115,19 @@ class Engine:
             return False
         return True
 
-    async def _order(self, rank: int, order: Order) -> None:
+    async def _order(self, rank: int, line: bytes) -> Outcome:
         try:
-            reader, writer = await asyncio.open_unix_connection(socket_path(self._sockets, rank))
+            reader, writer = await asyncio.open_unix_connection(
+                socket_path(self._sockets, rank), limit=1 << 26
+            )
             with closing(writer):
-                writer.write(order.model_dump_json().encode() + b"\n")
+                writer.write(line)
                 outcome = Outcome.model_validate_json(await reader.readuntil(b"\n"))
         except (OSError, asyncio.IncompleteReadError) as error:
             raise EngineFailedError(f"the engine's worker {rank} does not answer: {error}") from error
         if outcome.failure:
             raise outcome.failure.to_error()
+        return outcome
 
 
 @asynccontextmanager
@@ -136,12 +141,16 @@ async def running(
         driver = kind(config, session, probe.getsockname()[1], checkpoint.outline.vocabulary)
     model = store.scratch()
     try:
-        link_files(checkpoint, model)
+        with reporting_full_disk():
+            await asyncio.to_thread(checkpoint.link_into, model)
         with tempfile.TemporaryDirectory(prefix="workers-") as sockets:
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
                 *driver.arguments(model),
-                env=driver.environment(config) | driver.credentials | {SOCKETS_ENV: sockets},
+                env=driver.environment(config)
+                | driver.credentials
+                | {SOCKETS_ENV: sockets}
+                | ({SWAP_ENV: "1"} if config.swaps else {}),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.STDOUT,

@@ -5,7 +5,7 @@ from pathlib import Path
 from enginefleet.api.base import Json
 from enginefleet.api.errors import FleetError, SourceUnavailableError
 from enginefleet.weights import sources
-from enginefleet.weights.folder import read_folder
+from enginefleet.weights.folder import check_servable, read_folder
 from enginefleet.weights.store import Draft, reporting_full_disk
 from enginefleet_engine.agent.child import answer
 
@@ -15,6 +15,7 @@ def fetch(source: str, downloads: str, destination: str) -> Json:
         with reporting_full_disk():
             path, pinned = sources.fetch(source, Path(downloads))
             folder = read_folder(path)
+            check_servable(folder.outline)
             draft = Draft(Path(destination), folder.outline)
             for chunk in folder.data():
                 draft.append(chunk)

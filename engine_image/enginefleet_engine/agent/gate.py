@@ -40,9 +40,8 @@ class Gate:
             self._held = False
             self._released.notify()
 
-    def advance(self, stamp: Stamp) -> None:
-        """Record new weights. This must come before the engine makes a token with them."""
-        self.live = stamp
+    def announce(self, stamp: Stamp) -> None:
+        """Tell the running requests of new weights, before the engine makes a token with them."""
         for stamps in self._met.values():
             stamps.append(stamp)
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from enginefleet.api.agent import EngineConfig
 from enginefleet.api.base import Json
 from enginefleet.api.errors import CorruptCheckpointError
+from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet.weights.folder import side_files
-from enginefleet.weights.store import Checkpoint
 from enginefleet_engine.agent import child
 from enginefleet_engine.drivers import DRIVERS
 

@@ -11,32 +11,57 @@ import aiohttp
 
 from enginefleet.api import errors
 from enginefleet.api.agent import BrokenEpoch, Delivery, EngineConfig, Epoch, Goal, Need, Setback, Staged
+from enginefleet.api.revision import Revision
 from enginefleet.transport.calls import Peer
 from enginefleet.transport.waiting import Changes, deadline
-from enginefleet.weights.store import Checkpoint, Store
+from enginefleet.weights.checkpoint import Checkpoint
+from enginefleet.weights.store import Store
 from enginefleet_engine.agent import transfers
 from enginefleet_engine.agent.engine import Engine
-from enginefleet_engine.agent.settings import Settings
+from enginefleet_engine.agent.relay import Relay
 
 log = logging.getLogger(__name__)
 
 _MAX_RETRY_SECONDS = 300
+_RELAY_RETRY_SECONDS = 0.2
+_UPSTREAMS_FAULT = (
+    errors.UnavailableError,
+    errors.NotFoundError,
+    errors.CorruptCheckpointError,
+    errors.CorruptPatchError,
+    errors.WrongBaseError,
+)
 
 
-class Context(Protocol):
+class _NotYetError(Exception):
+    """Nobody upstream has the weights so far, which is no failure of this agent."""
+
+
+class Consumer(Protocol):
+    """The engine's side of staging. A store has none."""
+
     config: EngineConfig
-    address: str
-    store: Store
-    settings: Settings
-    changes: Changes
-    peer: Callable[[str], Peer]
-    goal: Goal
 
     @property
     def engine(self) -> Engine | None: ...
 
     @property
     def loaded(self) -> Checkpoint | None: ...
+
+    async def get_ready(self, base: Checkpoint, checkpoint: Checkpoint, revision: Revision) -> bool:
+        """Do all that can be done before a commit. Returns whether the commit needs a new engine."""
+
+
+@dataclass
+class Context:
+    """What the parts of an agent share."""
+
+    address: str
+    store: Store
+    peer: Callable[[str], Peer]
+    goal: Goal = field(default_factory=Goal)
+    changes: Changes = field(default_factory=Changes)
+    consumer: Consumer | None = None
 
 
 @dataclass
@@ -46,6 +71,7 @@ class Job:
     delivery: Delivery
     task: asyncio.Task[None] = field(init=False)
     receiving: Epoch | None = None
+    upstream: str | None = None
     need: Need | None = None
     checkpoint: Checkpoint | None = None
     """Set on arrival. It may be loaded only once `staged` is set too."""
@@ -55,7 +81,7 @@ class Job:
     def survives(self, delivery: Delivery) -> bool:
         """Whether the work so far is still good for a newer delivery of the same revision."""
         wanted = delivery.revision.digest
-        if delivery.revision.source != self.delivery.revision.source:
+        if delivery.revision.source != self.delivery.revision.source or self.upstream in delivery.silent:
             return False
         if self.checkpoint and wanted not in (None, self.checkpoint.digest):
             return False  # The source changed between two engines' fetches, and the other one was first.
@@ -65,6 +91,7 @@ class Job:
 class Staging:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self.relay = Relay(context.store, context.changes)
         self.jobs: dict[int, Job] = {}
         self.serve: Job | None = None
         self.broken: BrokenEpoch | None = None
@@ -83,12 +110,25 @@ class Staging:
             self.jobs[serial].delivery = delivery
         self.serve = self.jobs[serve.revision.serial] if serve else None
 
+    def discard(self, damaged: Checkpoint) -> None:
+        """Drop a checkpoint and the jobs that got it. The goal will start them again."""
+        log.error("the files of %s are damaged on disk; fetching them again", damaged.digest)
+        store = self._context.store
+        for folder in store.evict(keep=store.checkpoints.keys() - {damaged.digest}):
+            transfers.remove_later(folder)
+        for job in self.jobs_for(damaged.digest):
+            self.jobs.pop(job.delivery.revision.serial).task.cancel()
+        self.serve = None
+        self._context.changes.notify()
+
+    def jobs_for(self, digest: str) -> list[Job]:
+        return [job for job in self.jobs.values() if job.delivery.revision.digest == digest]
+
     async def take_upload(self, digest: str, body: aiohttp.StreamReader) -> None:
-        jobs = [job for job in self.jobs.values() if job.delivery.revision.digest == digest]
-        if not jobs:
+        if not (jobs := self.jobs_for(digest)):
             raise errors.InvalidRequestError(f"this engine does not wait for {digest}")
         try:
-            await transfers.from_stream(self._context.store, body, digest)
+            await transfers.from_stream(self.relay, body, digest, edits=bool(self._context.consumer))
         except errors.DiskFullError as error:
             for job in jobs:
                 job.setback = Setback(serial=job.delivery.revision.serial, failure=error.to_failure())
@@ -106,6 +146,8 @@ class Staging:
                 await self._attempt(job, delivery)
             except errors.GroupFailedError as error:
                 log.warning("version %d: %s", delivery.revision.version, error)
+            except _NotYetError:
+                await changes.within(_RELAY_RETRY_SECONDS, lambda: job.delivery != delivery)  # noqa: B023
             except Exception as error:
                 known = error if isinstance(error, errors.FleetError) else errors.FleetError(repr(error))
                 log.warning("version %d: %s", delivery.revision.version, known, exc_info=known is not error)
@@ -128,11 +170,14 @@ class Staging:
         delivery, revision = job.delivery, job.delivery.revision
         possible = (
             revision.digest in self._context.store.checkpoints
+            or delivery.relays
             or delivery.peers
             or revision.source
             or self._usable_epoch(delivery)
         )
-        need = Need(digest=revision.digest) if not possible and delivery.upload and revision.digest else None
+        need = None
+        if not possible and delivery.upload and revision.digest:
+            need = Need(digest=revision.digest, held=tuple(sorted(self._context.store.checkpoints)))
         if need != job.need:
             job.need = need
             self._context.changes.notify()
@@ -141,7 +186,8 @@ class Staging:
     def _usable_epoch(self, delivery: Delivery) -> Epoch | None:
         epoch = delivery.epoch
         broken = epoch and self.broken and self.broken.key == epoch.key
-        return epoch if self._context.engine and not broken else None
+        consumer = self._context.consumer
+        return epoch if consumer and consumer.engine and not broken else None
 
     async def _attempt(self, job: Job, delivery: Delivery) -> None:
         context, revision = self._context, delivery.revision
@@ -152,26 +198,25 @@ class Staging:
             job.checkpoint = checkpoint
             if job.delivery.revision.digest not in (None, checkpoint.digest):
                 return  # The version was bound to other content meanwhile.
-            # On a new pod the served checkpoint is needed to compare with, if it can be had at all.
-            await context.changes.until(lambda: self._base() or self._is_alone(job))
-            differences = []
-            if (base := self._base()) and base is not checkpoint:
-                if revision.origin != "fleet" and job is not self.serve:
-                    checkpoint.outline.check_follows(base.outline)
-                differences = await context.settings.differences(base, checkpoint)
-        if differences:
-            log.info("version %d differs in %s: it needs a restart", revision.version, ", ".join(differences))
+            needs_restart = False
+            if context.consumer:
+                # On a new pod the served checkpoint is needed to compare with, if it can be had at all.
+                await context.changes.until(lambda: self._base() or self._is_alone(job))
+                if base := self._base():
+                    if revision.origin == "rollout" and job is not self.serve:
+                        checkpoint.outline.check_follows(base.outline)
+                    needs_restart = await context.consumer.get_ready(base, checkpoint, revision)
         job.setback = None
         job.staged = Staged(
             serial=revision.serial,
             digest=checkpoint.digest,
             pinned_source=pinned,
-            needs_restart=bool(differences),
+            needs_restart=needs_restart,
         )
 
     def _base(self) -> Checkpoint | None:
-        serve = self.serve
-        return serve.checkpoint if serve and serve.staged else self._context.loaded
+        serve, consumer = self.serve, self._context.consumer
+        return serve.checkpoint if serve and serve.staged else consumer.loaded if consumer else None
 
     def _is_alone(self, job: Job) -> bool:
         serve = self.serve
@@ -187,30 +232,30 @@ class Staging:
                 return store.checkpoints[digest], None
             if epoch := self._usable_epoch(delivery):
                 return await self._receive(job, epoch, digest), None
-            for url in delivery.peers:
+            for job.upstream in dict.fromkeys([*delivery.relays, *delivery.peers]):
                 try:
-                    return await transfers.from_peer(store, self._context.peer(url), digest), None
-                except (
-                    errors.UnavailableError,
-                    errors.NotFoundError,
-                    errors.CorruptCheckpointError,
-                ) as error:
+                    peer, edits = self._context.peer(job.upstream), bool(self._context.consumer)
+                    return await transfers.from_peer(self.relay, peer, digest, edits=edits), None
+                except _UPSTREAMS_FAULT as error:
+                    log.info("version %d from %s: %s", revision.version, job.upstream, error)
                     failure = error
+                finally:
+                    job.upstream = None
         if source := revision.pinned_source or revision.source:
             return await transfers.from_source(store, source, digest)
-        raise failure
+        raise failure if delivery.peers else _NotYetError
 
     async def _receive(self, job: Job, epoch: Epoch, digest: str) -> Checkpoint:
         context = self._context
-        engine, base = context.engine, self._base()
-        assert engine and base
+        consumer, base = context.consumer, self._base()
+        assert consumer and consumer.engine and base
         job.receiving, job.need = epoch, Need(digest=digest, epoch=epoch)
         context.changes.notify()
         try:
             return await transfers.from_group(
                 context.store,
-                engine,
-                base.outline.for_publishing(context.config.dtype),
+                consumer.engine,
+                base.outline.for_publishing(consumer.config.dtype),
                 digest,
                 epoch=epoch,
                 rank_offset=job.delivery.rank_offset,

@@ -1,20 +1,25 @@
 """Keeping the engine running, at the revision that the goal says to serve."""
 
+import asyncio
 import logging
 import time
-from contextlib import AbstractAsyncContextManager
-from typing import NoReturn
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from typing import Literal, NoReturn
 
 import aiohttp
 
 from enginefleet.api import errors
-from enginefleet.api.agent import Setback
-from enginefleet.api.revision import Revision
+from enginefleet.api.agent import EngineConfig, Setback
+from enginefleet.api.revision import Commit, Revision, Stamp
 from enginefleet.transport.waiting import deadline, race
-from enginefleet.weights.store import Checkpoint
+from enginefleet.weights.checkpoint import Checkpoint
+from enginefleet.weights.store import reporting_full_disk
 from enginefleet_engine.agent.engine import Engine, running
 from enginefleet_engine.agent.gate import Gate
+from enginefleet_engine.agent.settings import Settings
 from enginefleet_engine.agent.staging import Context, Staging
+from enginefleet_engine.agent.swaps import Swaps
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +30,18 @@ _SLOWEST_LOAD_BYTES_PER_SECOND = 100e6
 
 class Supervisor:
     def __init__(
-        self, context: Context, staging: Staging, gate: Gate, session: aiohttp.ClientSession
+        self,
+        config: EngineConfig,
+        context: Context,
+        staging: Staging,
+        gate: Gate,
+        session: aiohttp.ClientSession,
     ) -> None:
+        self.config = config
         self._context = context
+        self._settings = Settings(config)
+        self._swaps: Swaps | None = None
+        self._condemned: errors.FleetError | None = None
         self._staging = staging
         self._gate = gate
         self._session = session
@@ -38,18 +52,23 @@ class Supervisor:
         """What the engine holds, or is starting with."""
         self.committing: Checkpoint | None = None
         self.setback: Setback | None = None
-        self.stall_milliseconds: int | None = None
+        self.commit: Commit | None = None
 
     async def run(self) -> NoReturn:
         context = self._context
         while True:
             revision, checkpoint = await context.changes.until(self._wanted)
             self.loaded = checkpoint
+            # If the last engine was ended for differing from these files, the files may have been wrong.
+            if not await asyncio.to_thread(checkpoint.is_intact):
+                self.loaded = None
+                self._staging.discard(checkpoint)
+                continue
             context.changes.notify()
-            log.info("starting %s with version %d", context.config.type, revision.version)
+            log.info("starting %s with version %d", self.config.type, revision.version)
             had_started = False
             try:
-                async with running(context.config, checkpoint, context.store, self._session) as engine:
+                async with running(self.config, checkpoint, context.store, self._session) as engine:
                     try:
                         await race(engine.until_exit(), self._operate(engine, revision))
                     finally:
@@ -62,6 +81,57 @@ class Supervisor:
                 else:
                     await self._set_back(revision, error)
 
+    async def get_ready(self, base: Checkpoint, checkpoint: Checkpoint, revision: Revision) -> bool:
+        if differences := await self._settings.differences(base, checkpoint):
+            log.info("version %d differs in %s: it needs a restart", revision.version, ", ".join(differences))
+            return True
+        if swaps := self._swaps:
+            # Whatever goes wrong here is the engine's trouble and not the version's. The commit tries again.
+            with suppress(errors.EngineFailedError, errors.WeightsDivergedError):
+                async with swaps.turn, self._watching_for_divergence(swaps):
+                    if self.loaded is base and checkpoint is not base:
+                        with reporting_full_disk():
+                            await swaps.prepare(base, checkpoint, revision.stamp)
+        return False
+
+    async def verify(self) -> None:
+        """Compare all live weights with the version's. Commits may come between the parts."""
+        swaps = self._swaps
+        first: int | None = 0
+        while first is not None:
+            if swaps is None or swaps is not self._swaps:
+                raise errors.UnavailableError("the engine is starting")
+            async with swaps.turn, self._watching_for_divergence(swaps):
+                if self.loaded and swaps is self._swaps:
+                    first = await swaps.verify(self.loaded, first)
+
+    @asynccontextmanager
+    async def _watching_for_divergence(self, swaps: Swaps) -> AsyncIterator[None]:
+        try:
+            yield
+        except errors.WeightsDivergedError as error:
+            if swaps is self._swaps:
+                self._gate.close()
+                self._gate.requests.interrupt(errors.EngineFailedError(str(error)))
+                self._condemned = error
+                self._context.changes.notify()
+            raise
+
+    async def _keep_verifying(self) -> NoReturn:
+        context = self._context
+        while not self._condemned:
+            seconds = context.goal.sync.verify_seconds
+
+            def is_disturbed(period: int = seconds) -> bool:
+                return bool(self._condemned) or context.goal.sync.verify_seconds != period
+
+            if not await context.changes.within(seconds, is_disturbed):
+                try:
+                    await self.verify()
+                except (errors.DiskFullError, errors.UnavailableError) as error:
+                    log.warning("cannot verify the weights: %s", error)
+        raise self._condemned
+
     def _wanted(self) -> tuple[Revision, Checkpoint] | None:
         job = self._staging.serve
         # A revision without a digest has not been agreed on, so it must not be served.
@@ -72,7 +142,7 @@ class Supervisor:
     def _withdraw(self) -> None:
         self._gate.close()
         self._gate.requests.interrupt(errors.EngineFailedError("the engine stopped during the request"))
-        self.engine = self.loaded = self._gate.live = self.stall_milliseconds = None
+        self.engine = self.loaded = self._gate.live = self.commit = self._swaps = self._condemned = None
         self._context.changes.notify()
 
     async def _operate(self, engine: Engine, revision: Revision) -> None:
@@ -82,17 +152,20 @@ class Supervisor:
         )
         async with deadline(seconds, lambda: late):
             await engine.started()
+            assert self.loaded
+            swaps = Swaps(engine, self._context.store)
+            await (swaps.prove(self.loaded) if self.config.swaps else swaps.note_reload())
             await engine.driver.label(revision.stamp)
-        self._gate.advance(revision.stamp)
-        self.engine, self.setback, self._pause = engine, None, 1.0
-        await race(engine.until_silent(), self._follow(engine))
+        self._gate.live = revision.stamp
+        self.engine, self._swaps, self.setback, self._pause = engine, swaps, None, 1.0
+        await race(engine.until_silent(), self._keep_verifying(), self._follow(engine, swaps))
 
-    async def _follow(self, engine: Engine) -> None:
+    async def _follow(self, engine: Engine, swaps: Swaps) -> None:
         """Commit each new revision. Returns, with no request running, if one needs a new engine."""
         context, gate = self._context, self._gate
         while True:
             serve = context.goal.serve
-            if serve and serve.revision.stamp == gate.live:
+            if serve and serve.revision.stamp == gate.live and not self._condemned:
                 log.info("serving version %d (serial %d)", serve.revision.version, serve.revision.serial)
                 gate.open(engine.driver)
             context.changes.notify()
@@ -100,13 +173,14 @@ class Supervisor:
             assert self.loaded
             try:
                 self.committing = checkpoint
-                if await context.settings.differences(self.loaded, checkpoint):
+                if await self._settings.differences(self.loaded, checkpoint):
                     gate.close()
                     context.changes.notify()
                     await self._drain()
                     return
-                await self._commit(engine, revision, checkpoint)
-            except errors.EngineFailedError:
+                async with swaps.turn, self._watching_for_divergence(swaps):
+                    await self._commit(engine, swaps, revision, checkpoint)
+            except (errors.EngineFailedError, errors.WeightsDivergedError):
                 raise
             except errors.FleetError as error:
                 await self._set_back(revision, error)
@@ -117,35 +191,58 @@ class Supervisor:
         wanted = self._wanted()
         return wanted if wanted and wanted[0].stamp != self._gate.live else None
 
-    async def _commit(self, engine: Engine, revision: Revision, checkpoint: Checkpoint) -> None:
-        gate, driver = self._gate, engine.driver
+    async def _commit(self, engine: Engine, swaps: Swaps, revision: Revision, checkpoint: Checkpoint) -> None:
+        assert self.loaded
+        gate, stamp, unchanged = self._gate, revision.stamp, checkpoint.digest == self.loaded.digest
+        with reporting_full_disk():
+            cause = None if unchanged else await swaps.prepare(self.loaded, checkpoint, stamp)
         with gate.held():
             await self._settle_requests(revision)
-            began = time.monotonic()
             try:
-                async with _promptly(_COMMIT_SECONDS):
-                    await driver.pause()
-                refusal = await self._load(engine, checkpoint)
-                async with _promptly(_COMMIT_SECONDS):
-                    if not refusal:
-                        await driver.label(revision.stamp)
-                        self.loaded = checkpoint
-                        gate.advance(revision.stamp)
-                    await driver.resume()
-            except BaseException:
-                gate.close()  # Nobody knows what the engine holds now.
+                if cause is None:
+                    gate.announce(stamp)
+                    async with _promptly(_COMMIT_SECONDS):
+                        await engine.driver.label(stamp)
+                        seconds, refusal = 0 if unchanged else await swaps.confirm(stamp), None
+                else:
+                    began = time.monotonic()
+                    refusal = await self._commit_by_reload(engine, stamp, checkpoint)
+                    seconds = time.monotonic() - began
+            except BaseException as error:
+                gate.close()  # Nobody knows what the engine holds now, so it has to go.
+                if isinstance(error, errors.FleetError) and not isinstance(
+                    error, errors.WeightsDivergedError
+                ):
+                    raise errors.EngineFailedError(str(error)) from error
                 raise
+            if not refusal:
+                self.loaded, gate.live, self.setback, self._pause = checkpoint, stamp, None, 1.0
+                method: Literal["Reload", "Swap"] = "Reload" if cause else "Swap"
+                self.commit = Commit(method=method, stall_microseconds=round(1e6 * seconds), cause=cause)
+                self._context.changes.notify()
+        if cause:
+            await swaps.note_reload()
         if refusal:
             raise refusal
-        self.stall_milliseconds = round(1000 * (time.monotonic() - began))
-        self.setback, self._pause = None, 1.0
+
+    async def _commit_by_reload(
+        self, engine: Engine, stamp: Stamp, checkpoint: Checkpoint
+    ) -> errors.LoadFailedError | None:
+        async with _promptly(_COMMIT_SECONDS):
+            await engine.driver.pause()
+        refusal = await self._load(engine, checkpoint)
+        async with _promptly(_COMMIT_SECONDS):
+            if not refusal:
+                await engine.driver.label(stamp)
+                self._gate.announce(stamp)
+            await engine.driver.resume()
+        return refusal
 
     async def _load(self, engine: Engine, checkpoint: Checkpoint) -> errors.LoadFailedError | None:
         """Leave the engine with the new weights or, returning its refusal, with all of the old ones."""
         assert self.loaded
         try:
-            if checkpoint.digest != self.loaded.digest:
-                await _reload(engine, checkpoint)
+            await _reload(engine, checkpoint)
         except errors.LoadFailedError as refusal:
             try:
                 await _reload(engine, self.loaded)

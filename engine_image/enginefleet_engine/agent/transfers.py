@@ -2,44 +2,109 @@
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 
 from enginefleet.api.agent import CHECKPOINT_PATH, Epoch
-from enginefleet.api.errors import CorruptCheckpointError, EngineFailedError
+from enginefleet.api.errors import (
+    CorruptCheckpointError,
+    CorruptPatchError,
+    EngineFailedError,
+    WrongBaseError,
+)
 from enginefleet.transport.calls import TRANSFER, Peer
 from enginefleet.weights import stream
+from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet.weights.folder import read_folder
 from enginefleet.weights.outline import Outline
-from enginefleet.weights.store import Checkpoint, Draft, Store, reporting_full_disk
+from enginefleet.weights.store import Draft, Store, append, check_room, reporting_full_disk
 from enginefleet_engine.agent import child
 from enginefleet_engine.agent.engine import Engine
+from enginefleet_engine.agent.relay import CHUNK_BYTES, Arrival, Relay, Segment
 from enginefleet_engine.plugin.orders import Order, Receive
+
+_HOP_BYTES = 256 << 10
+_MAX_DEPTH = 8
+"""Patches are folded between updates. If a trainer leaves no time for that, an update waits for it here."""
 
 
 async def from_source(store: Store, source: str, digest: str | None) -> tuple[Checkpoint, str]:
     """Also returns the source as it was resolved."""
-    async with _scratch(store) as downloads, _scratch(store) as folder:
+    async with scratch(store) as downloads, scratch(store) as folder:
         fetched = await child.ask("enginefleet_engine.agent.fetching", source, str(downloads), str(folder))
         if digest not in (None, fetched["digest"]):
             raise CorruptCheckpointError(
                 f"{source} no longer holds what this version was bound to; roll out a new version number"
             )
         outline = (await asyncio.to_thread(read_folder, folder)).outline
-        return store.adopt(folder, outline, fetched["digest"]), fetched["pinned"]
+        return store.adopt(Checkpoint(folder, outline, fetched["digest"])), fetched["pinned"]
 
 
-async def from_peer(store: Store, peer: Peer, digest: str) -> Checkpoint:
-    async with peer.open("GET", CHECKPOINT_PATH.format(digest=digest), timeout=TRANSFER) as response:
-        return await from_stream(store, response.content, digest)
+async def from_peer(relay: Relay, peer: Peer, digest: str, *, edits: bool) -> Checkpoint:
+    async def fetch(held: list[str]) -> Checkpoint:
+        path, query = CHECKPOINT_PATH.format(digest=digest), [("held", each) for each in held]
+        async with peer.open("GET", path, params=query, timeout=TRANSFER) as response:
+            return await from_stream(relay, response.content, digest, edits=edits)
+
+    try:
+        return await fetch(list(relay.store.checkpoints))
+    except CorruptPatchError:
+        return await fetch([])  # It may be our own base that is damaged.
 
 
-async def from_stream(store: Store, body: aiohttp.StreamReader, digest: str) -> Checkpoint:
-    async with _scratch(store) as folder:
-        return await _seal(store, await stream.decode(body, folder), digest)
+async def from_stream(relay: Relay, body: aiohttp.StreamReader, digest: str, *, edits: bool) -> Checkpoint:
+    """With `edits`, applying a patch also spells it out for a swap, which saves a pass over the weights."""
+    store, (parcel, head) = relay.store, await stream.read_parcel(body)
+    async with scratch(store) as folder:
+        if parcel.outline:
+            draft = await asyncio.to_thread(Draft, folder, parcel.outline)
+            arrival = Arrival(None, head, [Segment(draft.file, draft.start, parcel.outline.nbytes)])
+            with relay.announcing(digest, arrival):
+                await _fill(arrival, body, [draft.append])
+                return await _seal(store, draft, digest)
+
+        if (base := store.checkpoints.get(parcel.base or "")) is None:
+            raise WrongBaseError(
+                f"the patch starts from digest {parcel.base}, which this agent does not hold"
+            )
+        if sum(parcel.patch_sizes) > 2 * base.outline.nbytes + (1 << 20):
+            raise CorruptPatchError(
+                f"the patch claims {sum(parcel.patch_sizes)} bytes, far more than the weights have"
+            )
+        check_room(folder, sum(parcel.patch_sizes))
+        async with scratch(store) as incoming:
+            patches = [incoming / str(number) for number in range(len(parcel.patch_sizes))]
+            for path in patches:
+                path.touch()
+            segments = [
+                Segment(path, 0, size) for path, size in zip(patches, parcel.patch_sizes, strict=True)
+            ]
+            arrival = Arrival(base.digest, head, segments)
+            with relay.announcing(digest, arrival):
+                await _fill(arrival, body, [partial(append, path) for path in patches])
+                if base.depth >= _MAX_DEPTH:
+                    await asyncio.to_thread(base.fold)
+                checkpoint = await asyncio.to_thread(base.derive, patches, folder, digest, edits=edits)
+                store.remember(patches, base.outline)
+                return store.adopt(checkpoint)
+
+
+async def _fill(
+    arrival: Arrival, body: aiohttp.StreamReader, sinks: Sequence[Callable[[bytes], None]]
+) -> None:
+    for segment, sink in zip(arrival.segments, sinks, strict=True):
+        left = segment.length
+        while left:
+            # Little enough that a chain of agents adds little delay; more if more is already here.
+            chunk = await stream.read(body, min(left, _HOP_BYTES))
+            chunk += body.read_nowait(min(left, CHUNK_BYTES) - len(chunk)) if left > len(chunk) else b""
+            await asyncio.to_thread(sink, chunk)
+            left -= len(chunk)
+            arrival.note(chunk)
 
 
 async def from_group(
@@ -52,7 +117,7 @@ async def from_group(
     rank_offset: int,
     address: str,
 ) -> Checkpoint:
-    async with _scratch(store) as folder:
+    async with scratch(store) as folder:
         draft = await asyncio.to_thread(Draft, folder, outline)
         receive = Receive(
             epoch=epoch,
@@ -74,11 +139,11 @@ async def from_group(
 async def _seal(store: Store, draft: Draft, digest: str) -> Checkpoint:
     if (found := await asyncio.to_thread(draft.digest)) != digest:
         raise CorruptCheckpointError(f"the weights that arrived have digest {found}, not {digest}")
-    return store.adopt(draft.folder, draft.outline, digest)
+    return store.adopt(Checkpoint(draft.folder, draft.outline, digest))
 
 
 @asynccontextmanager
-async def _scratch(store: Store) -> AsyncIterator[Path]:
+async def scratch(store: Store) -> AsyncIterator[Path]:
     with reporting_full_disk():
         folder = store.scratch()
         try:

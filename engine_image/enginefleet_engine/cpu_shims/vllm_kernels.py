@@ -21,6 +21,8 @@ def install() -> None:
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     utils.check_cpu_sgl_kernel = lambda *_: False
     torch.ops._C.init_cpu_memory_env = lambda _: None  # type: ignore[attr-defined]
+    torch.ops._C.prepack_moe_weight = lambda weight, out, _: out.copy_(weight)  # type: ignore[attr-defined]
+    torch.ops._C.cpu_fused_moe = _mix_experts  # type: ignore[attr-defined]
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = _write_cache
     _cpu_ops.cpu_attention_with_kv_cache = _attend
@@ -71,6 +73,19 @@ def _attend(*, query: Tensor, key_cache: Tensor, value_cache: Tensor, output: Te
             queries, keys, values, visible, scale=step["scale"], enable_gqa=True
         )
         output[here] = attended[0].transpose(0, 1).reshape_as(output[here])
+
+
+def _mix_experts(out: Tensor, states: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> None:
+    first_bias, second_bias, shares, chosen, unweighted, activation, _ = rest
+    if first_bias is not None or second_bias is not None or unweighted or activation != "silu":
+        raise NotImplementedError("on a CPU, only SiLU experts without bias are available")
+    mixed = torch.zeros_like(out)
+    for expert in chosen.unique().tolist():
+        rows, places = torch.where(chosen == expert)
+        gate, up = (states[rows] @ gate_up[expert].T).chunk(2, -1)
+        result = (torch.nn.functional.silu(gate) * up) @ down[expert].T
+        mixed.index_add_(0, rows, result * shares[rows, places, None].to(result.dtype))
+    out.copy_(mixed)
 
 
 def _gather_blocks(table: Tensor, out: Tensor, slots: Tensor, counts: Tensor, _rows: int) -> None:

@@ -93,7 +93,7 @@ class Driver(ABC):
 
     @abstractmethod
     async def label(self, stamp: Stamp) -> None:
-        """Set what the engine records for the tokens that it makes from now on."""
+        """Set what the engine records for its next tokens, and commit a swap that is staged for it."""
 
     @abstractmethod
     async def resume(self) -> None: ...

@@ -1,12 +1,18 @@
 """What the agent asks of a worker: one line of JSON each way, on a Unix socket that the worker serves."""
 
 from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
 
 from enginefleet.api.agent import Epoch
 from enginefleet.api.base import Model
 from enginefleet.api.errors import Failure
+from enginefleet.weights.edits import Edits
+from enginefleet.weights.outline import TensorSpec
 
 SOCKETS_ENV = "ENGINEFLEET_WORKER_SOCKETS"
+SWAP_ENV = "ENGINEFLEET_WORKER_SWAPS"
 
 
 def socket_path(folder: Path, rank: int) -> Path:
@@ -24,13 +30,28 @@ class Receive(Model):
     nbytes: int
 
 
+class Stage(Model):
+    """Get ready to write these edits when the engine is given this version label."""
+
+    label: str
+    edits: Edits
+
+
 class Order(Model):
     """With nothing set, this only asks whether the worker is alive."""
 
     receive: Receive | None = None
     leave: str | None = None
     """The key of an epoch to abort, if the worker is still in it."""
+    trace: tuple[TensorSpec, ...] | None = None
+    """Learn where these tensors of the checkpoint go."""
+    stage: Stage | None = None
+    confirm: str | None = None
+    compare: Edits | None = None
+    hash: Literal["all", "parameters"] | None = None
 
 
 class Outcome(Model):
     failure: Failure | None = None
+    seconds: float = 0
+    hashes: dict[str, str] = Field(default_factory=dict)

@@ -4,9 +4,12 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from enginefleet_engine.plugin.orders import SOCKETS_ENV
+
+if TYPE_CHECKING:
+    from enginefleet_engine.plugin.swap import Swapper
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 
@@ -16,37 +19,40 @@ def register() -> None:
         return  # Somebody runs SGLang from this image without the agent.
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    label = LateLabel()
-    HookRegistry.register("sglang.srt.model_executor.model_runner.ModelRunner.load_model", _attach)
-    HookRegistry.register(f"{_SCHEDULER}.record_weight_version_change", label.change, HookType.AROUND)
-    HookRegistry.register(f"{_SCHEDULER}.process_batch_result", label.step_done)
-
-
-def _attach(_result: None, runner: Any) -> None:
-    import torch
-    from sglang.srt.runtime_context import get_parallel
-
-    from enginefleet_engine.plugin.worker import attach
-
-    if not runner.is_draft_worker:
-        device = torch.device("cpu") if runner.device == "cpu" else torch.device(runner.device, runner.gpu_id)
-        attach(get_parallel().tp_rank, get_parallel().tp_size, device)
+    hooks = Hooks()
+    HookRegistry.register("sglang.srt.model_executor.model_runner.ModelRunner.load_model", hooks.attach)
+    HookRegistry.register(f"{_SCHEDULER}.record_weight_version_change", hooks.change, HookType.AROUND)
+    HookRegistry.register(f"{_SCHEDULER}.process_batch_result", hooks.step_done)
 
 
 @dataclass
-class LateLabel:
-    """Holds a new version label back until the steps that ran under the old weights are booked.
-
-    The overlap scheduler books a step's tokens after it has launched the next step. A pause in place
-    leaves that step unbooked, so SGLang would credit its token to weights that did not make it.
-    """
-
+class Hooks:
+    swapper: "Swapper | None" = None
     steps_left: int = 0
     apply: Callable[[], None] | None = None
 
+    def attach(self, _result: None, runner: Any) -> None:
+        import torch
+        from sglang.srt.runtime_context import get_parallel
+
+        from enginefleet_engine.plugin.worker import attach
+
+        if not runner.is_draft_worker:
+            device = (
+                torch.device("cpu") if runner.device == "cpu" else torch.device(runner.device, runner.gpu_id)
+            )
+            self.swapper = attach(get_parallel().tp_rank, get_parallel().tp_size, device, runner.model)
+
     def change(self, original: Callable[..., None], scheduler: Any, new_version: str | None) -> None:
-        if new_version is None:
+        """Swap, and hold the label back until the steps that ran under the old weights are booked.
+
+        Every rank gets here between the same two steps. The overlap scheduler books a step's tokens only
+        after it has launched the next, so SGLang would credit one token to weights that did not make it.
+        """
+        if new_version is None or self.swapper is None:
             return
+        scheduler.wait_for_launched_forward()
+        self.swapper.commit(new_version)
         self.steps_left = len(getattr(scheduler, "inflight_steps", ()))
         self.apply = partial(original, scheduler, new_version)
         self._apply_if_due()

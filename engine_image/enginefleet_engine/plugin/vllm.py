@@ -15,4 +15,7 @@ else:
 class Worker(StockWorker):  # type: ignore[misc]
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
-        attach(self.rank, self.parallel_config.world_size, self.device)
+        self._swapper = attach(self.rank, self.parallel_config.world_size, self.device, self.get_model())
+
+    def enginefleet_commit(self, label: str) -> None:
+        self._swapper.commit(label)

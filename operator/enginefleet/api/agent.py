@@ -4,12 +4,13 @@ from enginefleet.api.base import Model
 from enginefleet.api.errors import Failure
 from enginefleet.api.fleet import Device, Dtype, EngineType, Sync
 from enginefleet.api.group import Rendezvous
-from enginefleet.api.revision import Revision, Stamp
+from enginefleet.api.revision import Commit, Revision, Stamp
 
 # Pods outlive operator upgrades. Add fields with defaults; anything else needs a new prefix beside this one.
 _PREFIX = "/agent/v1"
 GOAL_PATH = f"{_PREFIX}/goal"
 STATE_PATH = f"{_PREFIX}/state"
+VERIFY_PATH = f"{_PREFIX}/verify"
 TEMPLATE_PATH = f"{_PREFIX}/templates/{{digest}}"
 CHECKPOINT_PATH = f"{_PREFIX}/checkpoints/{{digest}}"
 
@@ -33,6 +34,8 @@ class EngineConfig(Model):
     dtype: Dtype = "auto"
     max_model_len: int | None = None
     tensor_parallel: int = 1
+    swaps: bool = True
+    """Whether to reserve memory for swapping."""
 
 
 class Epoch(Model):
@@ -48,7 +51,12 @@ class Delivery(Model):
     """A revision and the ways to get it, besides its own source."""
 
     revision: Revision
+    relays: tuple[str, ...] = ()
+    """Agents that are getting it too, and pass it on as it arrives. They are asked first."""
     peers: tuple[str, ...] = ()
+    """Agents that hold it."""
+    silent: tuple[str, ...] = ()
+    """Agents that have stopped answering. A transfer from one of them is given up."""
     epoch: Epoch | None = None
     rank_offset: int = 0
     upload: bool = False
@@ -91,6 +99,12 @@ class Need(Model):
 
     digest: str
     epoch: Epoch | None = None
+    held: tuple[str, ...] = ()
+    """The digests that an uploaded patch may start from."""
+
+
+class Verdict(Model):
+    failure: Failure | None = None
 
 
 class BrokenEpoch(Model):
@@ -112,7 +126,7 @@ class AgentState(Model):
     """Identifies the engine process, once it is up."""
     ranks: int = 0
     live: Stamp | None = None
-    stall_milliseconds: int | None = None
+    commit: Commit | None = None
     serving: bool = False
     draining: bool = False
     holds: tuple[str, ...] = ()

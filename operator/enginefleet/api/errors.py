@@ -106,6 +106,18 @@ class CorruptCheckpointError(FleetError):
     status = 422
 
 
+class CorruptPatchError(FleetError):
+    """The patch is cut short or damaged, or does not lead to the digest that it names."""
+
+    status = 422
+
+
+class WrongBaseError(FleetError):
+    """The patch was made from other weights than those it is applied to."""
+
+    status = 409
+
+
 class IncompatibleCheckpointError(FleetError):
     """The checkpoint is of another architecture or shape than the one being served."""
 
@@ -134,6 +146,14 @@ class LoadFailedError(FleetError):
     """An engine refused weights that were staged without fault."""
 
     status = 422
+
+
+class CannotSwapError(FleetError):
+    """An engine cannot take a version by swapping. It reloads instead, and the revision gives this cause."""
+
+
+class WeightsDivergedError(FleetError):
+    """An engine's live weights are not those of its version. It leaves rotation and restarts."""
 
 
 class GroupFailedError(FleetError):

@@ -11,7 +11,7 @@ EngineType = Literal["vllm", "sglang"]
 Device = Literal["gpu", "cpu"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 InFlight = Literal["keep", "drain", "abort"]
-SyncMethod = Literal["checkpoint", "nccl", "none"]
+SyncMethod = Literal["delta", "nccl", "checkpoint", "none"]
 Quantity = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?([KMGT]i|[kMGT])?$", max_length=20)]
 AbsolutePath = Annotated[str, Field(pattern=r"^/[^:]+$", max_length=1024)]
 
@@ -76,15 +76,28 @@ class Bundle(Model):
     """The ephemeral storage to request for each engine pod: three times the checkpoint is enough."""
 
 
+class StoreSpec(Model):
+    claim_name: str | None = Field(None, min_length=1, max_length=253)
+    """A PersistentVolumeClaim on which the weights outlast every pod. By default, the pod's own disk."""
+
+
 class Sync(Model):
-    method: SyncMethod = "checkpoint"
-    """How weights change: by rollouts from a source, also by a trainer's broadcast (`nccl`), or never."""
+    method: SyncMethod = "delta"
+    """How a trainer's weights travel: as patches, or by broadcast. `checkpoint` takes only rollouts."""
+    store: StoreSpec = StoreSpec()
+    """Where method `delta` keeps the served version."""
+    verify_seconds: int = Field(600, ge=1, le=86400)
+    """How long each engine waits between two full checks of its live weights."""
     in_flight: InFlight = "keep"
     """What an update does to running requests: they go on under the new weights, finish first, or fail."""
     wait_for_rollout: bool = False
     """Serve nothing until the fleet has a ModelRollout, instead of starting with `model.source`."""
     timeout_seconds: int = Field(1800, ge=1, le=86400)
     """The longest that fetching a checkpoint, draining an engine or starting one may take."""
+
+    @property
+    def takes_publishes(self) -> bool:
+        return self.method in ("delta", "nccl")
 
 
 class FleetSpec(Model):
@@ -116,7 +129,7 @@ class Images(Model):
     engine: str
     """The engine pods' image."""
     gateway: str
-    """The gateway's image."""
+    """The image of the gateway and the store."""
 
 
 class FleetStatus(Status):

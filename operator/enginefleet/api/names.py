@@ -12,6 +12,8 @@ FLEET_LABEL = f"{GROUP}/fleet"
 ENGINE_LABEL = f"{GROUP}/engine"
 NODE_RANK_LABEL = f"{GROUP}/node-rank"
 GATEWAY_LABEL = f"{GROUP}/gateway"
+AGENT_LABEL = f"{GROUP}/agent"
+STORE_LABEL = f"{GROUP}/store"
 TEMPLATE_ANNOTATION = f"{GROUP}/template"
 MANAGED_BY = {"app.kubernetes.io/managed-by": "enginefleet"}
 
@@ -61,6 +63,11 @@ class Names:
     @property
     def engine_selector(self) -> str:
         return f"{FLEET_LABEL}={self.stem}"
+
+    @property
+    def agent_selector(self) -> str:
+        """The engines' pods and the store's."""
+        return f"{AGENT_LABEL}={self.stem}"
 
     @property
     def gateway_selector(self) -> str:

@@ -2,13 +2,15 @@
 
 from enginefleet.api.agent import Need
 from enginefleet.api.base import Model
-from enginefleet.api.fleet import Device
+from enginefleet.api.errors import Failure
+from enginefleet.api.fleet import Device, SyncMethod
 from enginefleet.api.group import Rendezvous
-from enginefleet.api.revision import Publication, Version
+from enginefleet.api.revision import Commit, Publication, Version
 
 FLEET_PATH = "/enginefleet/v1/fleet"
 TERMS_PATH = "/enginefleet/v1/terms"
 PUBLISH_PATH = "/enginefleet/v1/publish"
+VERIFY_PATH = "/enginefleet/v1/verify"
 NEEDS_PATH = "/enginefleet/v1/needs"
 TEMPLATE_PATH = "/enginefleet/v1/template"
 UPLOAD_PATH = "/enginefleet/v1/checkpoints/{digest}"
@@ -24,6 +26,7 @@ class FleetInfo(Model):
 class Terms(Model):
     """What a trainer has to know before it publishes."""
 
+    method: SyncMethod
     device: Device
     base: str | None = None
     """The digest of the checkpoint whose tensors, config and tokenizer a publish must fit."""
@@ -36,7 +39,7 @@ class Terms(Model):
 class PublishRequest(Model):
     version: Version
     publication: Publication
-    rendezvous: Rendezvous
+    rendezvous: Rendezvous | None = None
     continues: bool
     """The fleet has accepted this trainer before, so if another owns it now, this one was replaced."""
 
@@ -47,8 +50,8 @@ class Published(Model):
     version: int
     serial: int
     digest: str
-    stall_milliseconds: int | None = None
-    """The longest that an engine stood still; None if all of them started with this version."""
+    commit: Commit | None = None
+    """How the slowest engine took it; None if all of them started with it."""
 
 
 class PublishReply(Model):
@@ -63,3 +66,8 @@ class Needs(Model):
     """What the trainer should send now."""
     awaited: tuple[Need, ...] = ()
     """What any engine still waits for. To go on sending something else is pointless."""
+
+
+class Verification(Model):
+    engines: dict[str, Failure | None]
+    """By pod: what is wrong with its live weights, if anything."""

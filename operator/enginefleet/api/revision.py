@@ -64,6 +64,15 @@ class Intent(Model):
         )
 
 
+class Commit(Model):
+    method: Literal["Swap", "Reload"]
+    """Whether the changed elements were written in place, or all weights were loaded."""
+    stall_microseconds: int
+    """How long that blocked the engine."""
+    cause: str | None = None
+    """Why it could not swap."""
+
+
 class Revision(Intent):
     """One activation of a version."""
 
@@ -73,8 +82,8 @@ class Revision(Intent):
     """The content digest of the whole checkpoint, once an engine has fetched it."""
     pinned_source: str | None = None
     """The source as it was resolved: a hub branch becomes its commit."""
-    stall_milliseconds: int | None = None
-    """The longest that an engine stood still for this activation."""
+    commit: Commit | None = None
+    """How the engine that stood still the longest took it. Absent if all engines started with it."""
 
     @property
     def stamp(self) -> Stamp:

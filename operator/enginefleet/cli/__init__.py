@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
+from enginefleet.api.errors import FleetError
 from enginefleet.api.names import DEFAULT_IMAGE_PREFIX
 from enginefleet.local.home import Home, LocalError
 
@@ -15,6 +17,11 @@ app = typer.Typer(
 )
 local = typer.Typer(help="A cluster on this machine, with no root, Docker or GPU.", no_args_is_help=True)
 app.add_typer(local, name="local")
+weights = typer.Typer(help="Lossless patches between checkpoints.", no_args_is_help=True)
+app.add_typer(weights, name="weights")
+
+Checkpoint = Annotated[Path, typer.Argument(exists=True, help="A safetensors file or a checkpoint folder.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="It appears only once it is whole.")]
 
 
 def _fail(message: object) -> NoReturn:
@@ -28,7 +35,15 @@ def _needing(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         _fail(f"{error.name} is not installed; install enginefleet with its [{extra}] extra")
-    except LocalError as error:
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except FleetError as error:
+        _fail(f"{error.code()}: {error}")
+    except (LocalError, OSError) as error:
         _fail(error)
 
 
@@ -59,7 +74,7 @@ def operator(
 def up() -> None:
     """Start a control plane, a node and the operator, and print the shell lines that point at them."""
     home = Home.default()
-    with _needing("local"):
+    with _needing("local"), _reporting():
         from enginefleet.local import cluster
 
         typer.echo("Starting the local cluster. The first start downloads Kubernetes.", err=True)
@@ -70,7 +85,7 @@ def up() -> None:
 @local.command()
 def down(purge: Annotated[bool, typer.Option("--purge", help="Remove the downloads too.")] = False) -> None:
     """Stop the cluster and all its pods, and remove its files."""
-    with _needing("local"):
+    with _needing("local"), _reporting():
         from enginefleet.local import cluster
 
         cluster.down(Home.default(), purge=purge)
@@ -80,9 +95,30 @@ def down(purge: Annotated[bool, typer.Option("--purge", help="Remove the downloa
 def kubeconfig() -> None:
     """Print the path of the cluster's kubeconfig."""
     home = Home.default()
-    with _needing("local"):
+    with _needing("local"), _reporting():
         from enginefleet.local import cluster
 
     if not cluster.is_up(home):
         _fail("the local cluster is not running; start it with `enginefleet local up`")
     typer.echo(home.kubeconfig)
+
+
+@weights.command()
+def diff(old: Checkpoint, new: Checkpoint, output: Output) -> None:
+    """Write the patch that turns OLD into NEW."""
+    from enginefleet.weights import files
+
+    with _reporting():
+        changed, elements, size = files.diff(old, new, output)
+    typer.echo(f"{changed:,} of {elements:,} elements changed; the patch has {size:,} bytes")
+
+
+@weights.command()
+def apply(
+    old: Checkpoint, patch: Annotated[Path, typer.Argument(exists=True, dir_okay=False)], output: Output
+) -> None:
+    """Write the checkpoint that PATCH turns OLD into."""
+    from enginefleet.weights import files
+
+    with _reporting():
+        files.apply(old, patch, output)

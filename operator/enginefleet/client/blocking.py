@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 from enginefleet.api.errors import InvalidRequestError
 from enginefleet.api.generation import DEFAULT_TIMEOUT_SECONDS, Experience
 from enginefleet.api.publishing import Published
-from enginefleet.client.fleet import AsyncFleet, Prompt, Sampling
+from enginefleet.client.fleet import AsyncFleet, Prompt, Publishing, Sampling
 from enginefleet.transport.waiting import cancel
 
 if TYPE_CHECKING:
-    from enginefleet.client.snapshot import Weights
+    from enginefleet.client.naming import Convert, Weights
 
 T = TypeVar("T")
 
@@ -126,10 +126,16 @@ class Fleet:
         """See `AsyncFleet.generate`."""
         return self._thread.run(self._fleet.generate(prompts, timeout=timeout, **sampling))
 
-    def publish(
-        self, weights: "Weights", *, version: int, rewind: bool = False, timeout: float | None = None
-    ) -> Published:
+    def publish(self, weights: "Weights", *, version: int, **options: Unpack[Publishing]) -> Published:
         """See `AsyncFleet.publish`."""
         from enginefleet.client.publisher import current_gpu
 
-        return self._thread.run(self._fleet._publish(weights, version, rewind, timeout, current_gpu()))
+        return self._thread.run(self._fleet._publish(weights, version, current_gpu(), options))
+
+    def dry_run(self, weights: "Weights", *, convert: "Convert | None" = None) -> dict[str, str]:
+        """See `AsyncFleet.dry_run`."""
+        return self._thread.run(self._fleet.dry_run(weights, convert=convert))
+
+    def verify(self) -> list[str]:
+        """See `AsyncFleet.verify`."""
+        return self._thread.run(self._fleet.verify())

@@ -22,13 +22,15 @@ from enginefleet.api.generation import (
     GenerateRequest,
     Sample,
 )
-from enginefleet.api.publishing import FLEET_PATH, FleetInfo, Published
+from enginefleet.api.publishing import FLEET_PATH, VERIFY_PATH, FleetInfo, Published, Verification
 from enginefleet.transport.calls import ConnectionLost, Peer, limit, new_session
 from enginefleet.transport.waiting import cancel
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from enginefleet.client.naming import Convert, Weights
     from enginefleet.client.publisher import Publisher
-    from enginefleet.client.snapshot import Weights
 
 Prompt = str | Sequence[int]
 
@@ -44,6 +46,13 @@ class Sampling(TypedDict, total=False):
     top_k: int | None
     stop_token_ids: list[int]
     ignore_eos: bool
+
+
+class Publishing(TypedDict, total=False):
+    rewind: bool
+    convert: "Convert | None"
+    process_group: "ProcessGroup | None"
+    timeout: float | None
 
 
 class AsyncFleet:
@@ -131,34 +140,78 @@ class AsyncFleet:
         finally:
             await cancel(*tasks)
 
-    async def publish(
-        self, weights: "Weights", *, version: int, rewind: bool = False, timeout: float | None = None
-    ) -> Published:
+    async def publish(self, weights: "Weights", *, version: int, **options: Unpack[Publishing]) -> Published:
         """Make these weights the fleet's version, and return once no request can get an older one.
 
-        `weights` is a module, a state dict or (name, tensor) pairs, named as in the served checkpoint.
-        Versions must rise, unless `rewind` says that the trainer has resumed from an earlier step.
+        `weights` is a module, a state dict or (name, tensor) pairs. `convert` turns each name and tensor into
+        the checkpoint's, where they differ. Versions must rise, unless `rewind` says that the trainer has
+        resumed from an earlier step. With sharded weights or a `process_group`, every rank makes this call.
         """
         from enginefleet.client.publisher import current_gpu
 
-        return await self._publish(weights, version, rewind, timeout, current_gpu())
+        return await self._publish(weights, version, current_gpu(), options)
+
+    async def dry_run(self, weights: "Weights", *, convert: "Convert | None" = None) -> dict[str, str]:
+        """Check names, shapes and types as `publish` would, and send nothing.
+
+        Returns, for each tensor of the served checkpoint, the name of the trainer's that fills it.
+        """
+        from enginefleet.client.naming import pairs_of
+        from enginefleet.client.ranks import placeholders
+
+        return await self._publishing().dry_run(placeholders(pairs_of(weights)), convert, self._timeout)
+
+    async def verify(self) -> list[str]:
+        """Check all live weights of every engine, while they serve. Returns the pods checked.
+
+        An engine that differs leaves rotation and restarts, and this raises WeightsDivergedError.
+        """
+        reply = await self._gateway().call("POST", VERIFY_PATH, Verification, timeout=limit(self._timeout))
+        for pod, failure in reply.engines.items():
+            if failure:
+                raise failure.replace(message=f"{pod}: {failure.message}").to_error()
+        return sorted(reply.engines)
 
     async def _publish(
-        self, weights: "Weights", version: int, rewind: bool, timeout: float | None, gpu: int | None
+        self, weights: "Weights", version: int, gpu: int | None, options: Publishing
     ) -> Published:
-        from enginefleet.client.publisher import Publisher
+        from enginefleet.client import naming, ranks
 
+        if unknown := options.keys() - Publishing.__annotations__.keys():
+            raise InvalidRequestError(f"publish has no option {min(unknown)}")
         if not hasattr(version, "__index__") or not 0 <= version <= MAX_INT64:
             raise InvalidRequestError(
                 f"version must be a whole number from 0 to {MAX_INT64}, not {version!r}"
             )
+
+        async def publish(pairs: naming.Pairs) -> Published:
+            return await self._publishing().publish(
+                pairs,
+                operator.index(version),
+                rewind=options.get("rewind", False),
+                convert=options.get("convert"),
+                seconds=options.get("timeout") or self._timeout,
+                gpu=gpu,
+            )
+
+        pairs, group = naming.pairs_of(weights), options.get("process_group")
+        if group is None and not ranks.is_sharded(pairs):
+            return await publish(pairs)
+        together = ranks.Ranks(pairs, group, gpu)
+        outcome = (
+            (await asyncio.gather(publish(together.whole), return_exceptions=True))[0]
+            if together.leads
+            else None
+        )
+        return await asyncio.to_thread(together.conclude, outcome)
+
+    def _publishing(self) -> "Publisher":
+        from enginefleet.client.publisher import Publisher
+
         if self._publisher is None:
             self._publisher = Publisher(self._gateway(), self._master_address, self._toward)
             self._resources.push_async_callback(self._publisher.close)
-        seconds = timeout or self._timeout
-        return await self._publisher.publish(
-            weights, operator.index(version), rewind=rewind, seconds=seconds, gpu=gpu
-        )
+        return self._publisher
 
     def _gateway(self) -> Peer:
         if self._peer is None:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -14,11 +14,13 @@ from enginefleet.api import errors, publishing
 from enginefleet.api.agent import HEARTBEAT_SECONDS
 from enginefleet.api.publishing import Published, PublishReply, PublishRequest, Terms
 from enginefleet.api.revision import Publication
-from enginefleet.client.snapshot import Weights, capture
+from enginefleet.client.naming import Convert, Match, Pairs, match
+from enginefleet.client.snapshot import Snapshot
 from enginefleet.client.supplier import Supplier
 from enginefleet.transport.calls import TRANSFER, Peer, limit
 from enginefleet.transport.waiting import deadline
 from enginefleet.weights.outline import Outline
+from enginefleet.weights.store import reporting_full_disk
 
 T = TypeVar("T")
 
@@ -45,34 +47,79 @@ class Publisher:
     async def close(self) -> None:
         await self._supplier.close()
 
-    async def publish(
-        self, weights: Weights, version: int, *, rewind: bool, seconds: float, gpu: int | None
-    ) -> Published:
-        def late() -> errors.FleetError:
-            return errors.DeadlineExceededError(
-                f"version {version} was not served within {seconds:g} s; waiting for {self._waiting_for}"
+    async def dry_run(self, pairs: Pairs, convert: Convert | None, seconds: float) -> dict[str, str]:
+        async with self._turn, deadline(seconds, lambda: self._late("the model was not described", seconds)):
+            _, outline = await self._patiently(self._prepare)
+            return await _in_thread(
+                lambda: {each.spec.name: each.given for each in match(pairs, outline, convert)}, None
             )
 
-        async with self._turn, deadline(seconds, late):
+    async def publish(
+        self,
+        pairs: Pairs,
+        version: int,
+        *,
+        rewind: bool,
+        convert: Convert | None,
+        seconds: float,
+        gpu: int | None,
+    ) -> Published:
+        async with (
+            self._turn,
+            deadline(seconds, lambda: self._late(f"version {version} was not served", seconds)),
+        ):
             self._waiting_for = "the gateway"
             terms, outline = await self._patiently(self._prepare)
+            rendezvous = None
+            if terms.method == "nccl":
+                address = self._address or await asyncio.to_thread(_own_address, self._toward)
+                rendezvous = self._supplier.listen(address, terms.device, gpu, terms.rendezvous)
             self._waiting_for = "the weights to be copied"
-            snapshot = await asyncio.to_thread(capture, weights, outline, gpu)
-            address = self._address or await asyncio.to_thread(_own_address, self._toward)
+            snapshot = await self._capture(terms, outline, match(pairs, outline, convert), gpu)
             request = PublishRequest(
                 version=version,
                 publication=Publication(
                     id=secrets.token_hex(8), trainer=self._trainer, digest=snapshot.digest, rewind=rewind
                 ),
-                rendezvous=self._supplier.listen(address, terms.device, gpu, terms.rendezvous),
+                rendezvous=rendezvous,
                 continues=self._accepted,
             )
-            # If this publish is refused, the fleet may still ask for the one it serves or has pending.
-            self._supplier.offer(snapshot, besides=terms.digests)
-            while not (served := await self._patiently(partial(self._ask, request))):
-                request = request.replace(continues=True)
+            try:
+                while not (served := await self._patiently(partial(self._ask, request))):
+                    request = request.replace(continues=True)
+            except errors.FleetError:
+                await self._undo(snapshot)  # The fleet stays where it was, and may ask for that version.
+                raise
             self._supplier.offer(snapshot)
             return served
+
+    async def _capture(
+        self, terms: Terms, outline: Outline, matches: Iterator[Match], gpu: int | None
+    ) -> Snapshot:
+        supplier = self._supplier
+        for each in supplier.snapshots:
+            if each.digest != terms.base and each.patch and each.patch[0].base == terms.base:
+                await self._undo(each)  # The last publish timed out, and this one takes its place.
+        if terms.method == "delta" and (snapshot := supplier.find(terms.base)):
+            async with supplier.steady:
+                await _in_thread(partial(snapshot.advance, matches), gpu)
+            supplier.offer(snapshot)
+            return snapshot
+        # If this publish is refused, the fleet may still ask for the version that it serves or has pending.
+        kept = [snapshot for snapshot in supplier.snapshots if snapshot.digest in terms.digests]
+        supplier.offer(*kept)
+        pinned = gpu is not None and terms.method == "delta"
+        fresh = await _in_thread(partial(Snapshot, outline, matches, pinned=pinned), gpu)
+        supplier.offer(fresh, *kept)
+        return fresh
+
+    async def _undo(self, snapshot: Snapshot) -> None:
+        async with self._supplier.steady:
+            await _in_thread(snapshot.undo, None)
+        self._supplier.offer(*self._supplier.snapshots)
+
+    def _late(self, what: str, seconds: float) -> errors.FleetError:
+        return errors.DeadlineExceededError(f"{what} within {seconds:g} s; waiting for {self._waiting_for}")
 
     async def _ask(self, request: PublishRequest) -> Published | None:
         reply = await self._gateway.call(
@@ -84,8 +131,9 @@ class Publisher:
 
     async def _prepare(self) -> tuple[Terms, Outline]:
         terms = await self._gateway.call("GET", publishing.TERMS_PATH, Terms, timeout=_PATIENCE)
-        if terms.base in self._supplier.snapshots:
-            return terms, self._supplier.snapshots[terms.base].outline
+        for each in self._supplier.snapshots:
+            if terms.base in (each.digest, each.patch[0].base if each.patch else each.digest):
+                return terms, each.outline
         query = {"base": terms.base or ""}
         return terms, await self._gateway.call(
             "GET", publishing.TEMPLATE_PATH, Outline, params=query, timeout=TRANSFER
@@ -99,6 +147,23 @@ class Publisher:
             except errors.UnavailableError as error:
                 self._waiting_for = str(error)
                 await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _in_thread(work: Callable[[], T], gpu: int | None) -> T:
+    """Even if cancelled, this returns only when the thread is done with the trainer's tensors."""
+
+    def run() -> T:
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+            torch.cuda.synchronize()  # The optimizer may have run on another stream than this thread's.
+        with reporting_full_disk("the trainer's temporary folder has no room for the patch; set TMPDIR"):
+            return work()
+
+    future = asyncio.ensure_future(asyncio.to_thread(run))
+    try:
+        return await asyncio.shield(future)
+    finally:
+        await asyncio.gather(future, return_exceptions=True)
 
 
 def _own_address(toward: str) -> str:

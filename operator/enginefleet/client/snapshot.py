@@ -1,102 +1,152 @@
-"""A trainer's weights, checked and copied into the layout of the served checkpoint."""
+"""The client's copy of the weights that it last published, and the patch that led to them."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import math
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
 
+import numpy as np
 import torch
 
 from enginefleet.api.errors import InvalidWeightsError
-from enginefleet.weights.folder import CHUNK_BYTES
-from enginefleet.weights.outline import ELEMENTS, OUTPUT_HEAD, Outline, TensorSpec
+from enginefleet.client.naming import Match
+from enginefleet.weights.changes import Change, Positions, Values, differing, is_dense, raw
+from enginefleet.weights.outline import BLOCK_ELEMENTS, Block, Outline, TensorSpec
+from enginefleet.weights.patch import Frames, Header
+from enginefleet.weights.tensors import BITS, from_values, to_values, torch_dtype
 
-Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+_THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4, 16)
+_GPU_BLOCKS = 16
+"""Compared at once on a GPU, which takes about 200 MiB there if all elements changed."""
 
-_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
-_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
+_Found = tuple[Block, Positions | slice, Values]
 
 
-@dataclass(frozen=True)
 class Snapshot:
-    outline: Outline
-    data: torch.Tensor
-    """All tensors' bytes, in host memory."""
-    digest: str
+    """All tensors' bytes, in host memory. All methods block."""
+
+    def __init__(self, outline: Outline, matches: Iterable[Match], *, pinned: bool = False) -> None:
+        self.outline = outline
+        self.data = torch.empty(outline.nbytes, dtype=torch.uint8)
+        self.patch: tuple[Header, Frames] | None = None
+        """From the previous content to this one, until `forget_patch`."""
+        self._blocks = {
+            name: list(blocks) for name, blocks in groupby(outline.blocks, lambda b: b.tensor.name)
+        }
+        self._bytes = self.data.numpy()
+        if pinned:
+            # torch's own pinned allocator would round a 140 GB snapshot up to 256 GB.
+            _pin(self, self.data)
+        starts = {spec.name: slice(start, end) for spec, start, end in outline.placed()}
+        for _, spec, tensor in matches:
+            slot = self.data[starts[spec.name]].view(torch_dtype(spec)).view(spec.shape)
+            _check_finite(spec, slot.copy_(tensor))
+        self.digest = outline.digest([self._bytes.data])
 
     def chunks(self) -> Iterator[memoryview]:
-        return (chunk.numpy().data for chunk in self.data.split(CHUNK_BYTES))
+        return (raw(self._values(block)) for block in self.outline.blocks)
 
+    def advance(self, matches: Iterable[Match]) -> None:
+        """Take new weights in place, keeping the patch. If they are refused, the snapshot stays as it was."""
+        self.forget_patch()
+        frames = Frames()
+        try:
+            with ThreadPoolExecutor(_THREADS) as pool:
+                pending: deque[Future[None]] = deque()
+                for _, spec, tensor in matches:
+                    compare = (
+                        self._compare_on_host if tensor.device.type == "cpu" else self._compare_on_device
+                    )
+                    for find in compare(self._blocks.get(spec.name, []), tensor.reshape(-1)):
+                        pending.append(pool.submit(self._record, frames, find))
+                        while len(pending) > 2 * _THREADS:
+                            pending.popleft().result()
+                for future in pending:
+                    future.result()
+        except BaseException:
+            self._undo(frames)
+            raise
+        base, self.digest = self.digest, self.outline.digest([self._bytes.data])
+        self.patch = Header(base=base, result=self.digest), frames
 
-def capture(weights: Weights, outline: Outline, gpu: int | None = None) -> Snapshot:
-    """Copy the weights one tensor at a time. Afterwards the trainer is free to change its own."""
-    data = torch.empty(outline.nbytes, dtype=torch.uint8)
-    slots = {spec.name: _view(data[start:end], spec) for spec, start, end in outline.placed()}
-    embedding = next((name for name in slots if name.endswith(_EMBEDDINGS)), None)
-    tied = embedding is not None and (OUTPUT_HEAD not in slots or outline.config.get("tie_word_embeddings"))
-    seen: set[str] = set()
-    head: torch.Tensor | None = None
-    if gpu is not None:
-        torch.cuda.set_device(gpu)
-        torch.cuda.synchronize()  # The optimizer may have run on another stream than this thread's.
+    def undo(self) -> None:
+        """Go back to the content before the last `advance`."""
+        if self.patch:
+            (header, frames), self.patch = self.patch, None
+            self._undo(frames)
+            self.digest = header.base
 
-    for given, tensor in _pairs(weights):
-        name = _checkpoint_name(given, slots)
-        if name in seen:
-            raise InvalidWeightsError(f"tensor {name} is given twice")
-        seen.add(name)
-        if name == OUTPUT_HEAD and tied and embedding:
-            head = _fill(torch.empty_like(slots[embedding]), name, tensor)
-        elif name in slots:
-            _fill(slots[name], name, tensor)
-        else:
-            raise InvalidWeightsError(f"tensor {given} is not in the served checkpoint")
+    def forget_patch(self) -> None:
+        if self.patch:
+            self.patch[1].close()
+            self.patch = None
 
-    if missing := sorted(slots.keys() - seen - ({OUTPUT_HEAD} if tied else set())):
-        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise InvalidWeightsError(f"the weights lack tensor {missing[0]}{others}")
-    if tied and embedding:
-        if head is not None and not torch.equal(head, slots[embedding]):
-            raise InvalidWeightsError(
-                f"{OUTPUT_HEAD} differs from {embedding}, but the served model ties them"
+    def _values(self, block: Block) -> Values:
+        return self._bytes[block.start : block.start + block.nbytes].view(f"<u{block.width}")
+
+    def _compare_on_host(self, blocks: list[Block], flat: torch.Tensor) -> Iterator[Callable[[], _Found]]:
+        def find(block: Block, new: Values) -> _Found:
+            positions = differing(self._values(block), new)
+            return block, positions, new[positions]
+
+        for block in blocks:
+            # Always a copy: a lazy stream may reuse its tensor before another thread gets to this block.
+            cast = flat[block.first : block.first + block.size].to(torch_dtype(block.tensor), copy=True)
+            yield partial(find, block, to_values(cast))
+
+    def _compare_on_device(self, blocks: list[Block], flat: torch.Tensor) -> Iterator[Callable[[], _Found]]:
+        """Only the snapshot crosses the bus, one way, and then the few elements that changed."""
+        for first in range(0, len(blocks), _GPU_BLOCKS):
+            group = blocks[first : first + _GPU_BLOCKS]
+            head, last, bits = group[0], group[-1], BITS[group[0].width]
+            old = (
+                self.data[head.start : last.start + last.nbytes].view(bits).to(flat.device, non_blocking=True)
             )
-        if OUTPUT_HEAD in slots:
-            slots[OUTPUT_HEAD].copy_(slots[embedding])
-    return Snapshot(outline, data, outline.digest([data.numpy().data]))
+            new = flat[head.first : last.first + last.size].to(torch_dtype(head.tensor)).view(bits)
+            changed = (old != new).nonzero().squeeze(1)
+            positions, values = changed.cpu().numpy(), to_values(new[changed].cpu())
+            bounds = np.searchsorted(positions, np.arange(len(group) + 1) * BLOCK_ELEMENTS)
+            for block, start, end in zip(group, bounds, bounds[1:], strict=False):
+                found: _Found = block, positions[start:end] - (block.first - head.first), values[start:end]
+                if is_dense(end - start, block.size):
+                    whole = new[block.first - head.first :][: block.size]
+                    found = block, slice(None), to_values(whole.cpu())
+                yield partial(_as_it_is, found)
+
+    def _record(self, frames: Frames, find: Callable[[], _Found]) -> None:
+        block, positions, new = find()
+        values = self._values(block)
+        _check_finite(block.tensor, from_values(new, block.tensor))
+        frames.add(block, Change(positions, new - values[positions]))
+        values[positions] = new
+
+    def _undo(self, frames: Frames) -> None:
+        for block, change in frames.changes(self.outline):
+            self._values(block)[change.positions] -= change.steps
+        frames.close()
 
 
-def _view(raw: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    dtype: torch.dtype = getattr(torch, ELEMENTS[spec.dtype].torch_name)
-    return raw.view(dtype).view(spec.shape)
+def _as_it_is(found: _Found) -> _Found:
+    return found
 
 
-def _pairs(weights: Weights) -> Iterable[tuple[str, torch.Tensor]]:
-    if isinstance(weights, torch.nn.Module):
-        return weights.state_dict().items()
-    if isinstance(weights, str | bytes | torch.Tensor) or not isinstance(weights, Iterable):
-        raise InvalidWeightsError(
-            f"expected a module, a state dict or (name, tensor) pairs, not {type(weights)}"
+def _check_finite(spec: TensorSpec, tensor: torch.Tensor) -> None:
+    """After the cast, which can overflow. The extremes hold any NaN or infinity, and need no temporary."""
+    if tensor.is_floating_point() and tensor.numel():
+        parts = (
+            (part.float() for part in tensor.reshape(-1).split(BLOCK_ELEMENTS))
+            if tensor.itemsize == 1
+            else [tensor]
         )
-    return weights.items() if isinstance(weights, Mapping) else weights
+        if not all(math.isfinite(extreme) for part in parts for extreme in torch.aminmax(part)):
+            raise InvalidWeightsError(f"tensor {spec.name} holds NaN or infinity as {tensor.dtype}")
 
 
-def _checkpoint_name(name: str, known: Mapping[str, object]) -> str:
-    """Undo what torch.compile, activation checkpointing and DistributedDataParallel do to names."""
-    for wrapper in _WRAPPERS:
-        name = name.replace(wrapper, "")
-    return name if name in known else name.removeprefix("module.")
-
-
-def _fill(slot: torch.Tensor, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
-        raise InvalidWeightsError(f"{name} is not a whole tensor with data; gather sharded weights first")
-    if tensor.shape != slot.shape:
-        raise InvalidWeightsError(f"tensor {name} has shape {list(tensor.shape)}, not {list(slot.shape)}")
-    castable = all(each.is_floating_point() and each.itemsize > 1 for each in (tensor, slot))
-    if tensor.dtype != slot.dtype and not castable:
-        raise InvalidWeightsError(
-            f"tensor {name} is {tensor.dtype}, but the checkpoint stores it as {slot.dtype}"
-        )
-    slot.copy_(tensor.detach())
-    # After the cast, which can overflow. The extremes hold any NaN or infinity, and need no temporary.
-    if castable and slot.numel() and not all(extreme.isfinite() for extreme in torch.aminmax(slot)):
-        raise InvalidWeightsError(f"tensor {name} holds NaN or infinity as {slot.dtype}")
-    return slot
+def _pin(owner: object, data: torch.Tensor) -> None:
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(data.data_ptr(), data.nbytes, 0))
+    weakref.finalize(owner, runtime.cudaHostUnregister, data.data_ptr()).atexit = False

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import socket
 import threading
-from collections.abc import Collection
 from concurrent.futures import Future
 from datetime import timedelta
 
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from enginefleet.api.agent import HEARTBEAT_SECONDS, Epoch, Need
-from enginefleet.api.errors import FleetError, GroupFailedError
+from enginefleet.api.errors import CorruptPatchError, FleetError, GroupFailedError
 from enginefleet.api.fleet import Device
 from enginefleet.api.group import Rendezvous
 from enginefleet.api.publishing import NEEDS_PATH, UPLOAD_PATH, Needs
@@ -25,6 +24,7 @@ from enginefleet.transport.calls import TRANSFER, Peer, limit
 from enginefleet.transport.waiting import Changes, cancel, race
 from enginefleet.weights import stream
 from enginefleet.weights.broadcast import Channel
+from enginefleet.weights.stream import Parcel
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,9 @@ _RETRY_SECONDS = 0.5
 
 class Supplier:
     def __init__(self, gateway: Peer, trainer: str) -> None:
-        self.snapshots: dict[str, Snapshot] = {}
+        self.snapshots: list[Snapshot] = []
+        self.steady = asyncio.Lock()
+        """Held while a snapshot is being sent, or being changed."""
         self._gateway = gateway
         self._trainer = trainer
         self._needs = Needs()
@@ -42,12 +44,18 @@ class Supplier:
         self._device = torch.device("cpu")
         self._channel: Channel | None = None
         self._spent: str | None = None
+        self._refused_patch: str | None = None
         self._task = asyncio.create_task(race(self._watch(), self._supply()))
 
-    def offer(self, snapshot: Snapshot, *, besides: Collection[str | None] = ()) -> None:
-        """Supply this snapshot from now on, and free all others but those named."""
-        kept = {digest: each for digest, each in self.snapshots.items() if digest in besides}
-        self.snapshots = kept | {snapshot.digest: snapshot}
+    def find(self, digest: str | None) -> Snapshot | None:
+        return next((snapshot for snapshot in self.snapshots if snapshot.digest == digest), None)
+
+    def offer(self, *snapshots: Snapshot) -> None:
+        """Supply these from now on, and free all others."""
+        for snapshot in self.snapshots:
+            if snapshot not in snapshots:
+                snapshot.forget_patch()
+        self.snapshots = list(snapshots)
         self._changes.notify()
 
     def listen(
@@ -87,7 +95,7 @@ class Supplier:
         if self._channel:
             self._channel.abort()
         self._channel = self._listener = None
-        self.snapshots.clear()
+        self.offer()
 
     async def _watch(self) -> None:
         while True:
@@ -108,7 +116,8 @@ class Supplier:
         while True:
             need = await self._changes.until(lambda: next(filter(self._can_meet, self._needs.due), None))
             try:
-                await self._meet(need)
+                async with self.steady:
+                    await self._meet(need)
             except FleetError as error:
                 log.warning("sending weights to the engines: %s", error)
                 await self._changes.within(_RETRY_SECONDS, lambda: need not in self._needs.due)  # noqa: B023
@@ -118,8 +127,8 @@ class Supplier:
 
     def _can_meet(self, need: Need) -> bool:
         epoch = need.epoch
-        if need.digest not in self.snapshots or epoch is None:
-            return need.digest in self.snapshots
+        if not self.find(need.digest) or epoch is None:
+            return bool(self.find(need.digest))
         port = self._listener and self._listener[1].port
         return (epoch.trainer, epoch.rendezvous.master_port) == (
             self._trainer,
@@ -127,15 +136,28 @@ class Supplier:
         ) and epoch.key != self._spent
 
     async def _meet(self, need: Need) -> None:
-        snapshot = self.snapshots[need.digest]
+        if (snapshot := self.find(need.digest)) is None:
+            return  # It has moved on meanwhile.
         if need.epoch:
             await self._broadcast(need, need.epoch, snapshot)
             return
-        body = stream.encode(snapshot.outline, snapshot.chunks())
-        async with self._gateway.open(
-            "PUT", UPLOAD_PATH.format(digest=need.digest), data=body, timeout=TRANSFER
-        ):
-            log.info("uploaded %s, which no engine held", need.digest)
+        parcel, data = Parcel(outline=snapshot.outline), snapshot.chunks()
+        header, frames = snapshot.patch or (None, None)
+        if header and frames and header.base in need.held and self._refused_patch != need.digest:
+            parcel, data = (
+                Parcel(base=header.base, patch_sizes=(frames.size(header),)),
+                map(memoryview, frames.patch(header)),
+            )
+        path = UPLOAD_PATH.format(digest=need.digest)
+        try:
+            async with self._gateway.open("PUT", path, data=stream.encode(parcel, data), timeout=TRANSFER):
+                size = sum(parcel.patch_sizes) or snapshot.outline.nbytes
+                log.info(
+                    "uploaded %s %s: %d bytes", need.digest, "as a patch" if parcel.base else "whole", size
+                )
+        except CorruptPatchError:
+            self._refused_patch = need.digest
+            raise
 
     async def _broadcast(self, need: Need, epoch: Epoch, snapshot: Snapshot) -> None:
         assert self._listener

@@ -3,6 +3,7 @@
 import logging
 
 from enginefleet.api.base import API_VERSION, Resource, Status
+from enginefleet.api.rollout import ModelRollout
 from enginefleet.kube.client import Kube, KubeError, now
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,9 @@ async def record(kube: Kube, about: Resource, reason: str, message: str, *, warn
 
 async def record_change(kube: Kube, about: Resource, old: Status, new: Status) -> None:
     """Record that the resource has become ready or has stalled."""
-    for kind in ("Ready", "Stalled"):
+    # A trainer publishes every few seconds, and the rollout's history has each version.
+    routine = isinstance(about, ModelRollout) and about.spec.published
+    for kind in ("Stalled",) if routine else ("Ready", "Stalled"):
         before, after = old.condition(kind), new.condition(kind)
         if after is None or after.status == "False":
             continue

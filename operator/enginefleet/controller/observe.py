@@ -12,7 +12,9 @@ _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 
 def observe_engine(pod: Json, agent: AgentState | None) -> Engine:
     meta, status = pod["metadata"], pod.get("status", {})
-    states = [each["state"] for each in status.get("containerStatuses", ()) if each["name"] == "engine"]
+    states = [
+        each["state"] for each in status.get("containerStatuses", ()) if each["name"] in ("engine", "store")
+    ]
     state = states[0] if states else {}
     index = meta["labels"].get(names.ENGINE_LABEL, "")
     return Engine(
@@ -20,6 +22,7 @@ def observe_engine(pod: Json, agent: AgentState | None) -> Engine:
         uid=meta["uid"],
         index=int(index) if index.isdigit() else 0,
         template=meta.get("annotations", {}).get(names.TEMPLATE_ANNOTATION, ""),
+        is_store=names.STORE_LABEL in meta["labels"],
         url=agent_url(pod),
         running="running" in state,
         terminating="deletionTimestamp" in meta,

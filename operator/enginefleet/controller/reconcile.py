@@ -14,7 +14,6 @@ from enginefleet.api.base import Json, Status
 from enginefleet.api.errors import Failure
 from enginefleet.api.fleet import EngineFleet, Images
 from enginefleet.api.group import WeightGroup
-from enginefleet.api.names import Names
 from enginefleet.api.revision import Weights
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller import events
@@ -22,12 +21,13 @@ from enginefleet.controller.children import Children, ensure_children, refusal
 from enginefleet.controller.observe import observe_engine
 from enginefleet.controller.plan.engines import Engine
 from enginefleet.controller.plan.fleet import Observation, plan_fleet, plan_without_fleet
-from enginefleet.controller.plan.pods import plan_pods
+from enginefleet.controller.plan.pods import plan_pods, plan_store
+from enginefleet.controller.reading import RESYNC_SECONDS, Reading
 from enginefleet.controller.render.engine import choose_images, engine_pod
+from enginefleet.controller.render.store import store_pod, store_template
 from enginefleet.kube.client import PODS, Kube, KubeError, now
 from enginefleet.transport.agents import AgentLinks
 
-RESYNC_SECONDS = 60.0
 _REFUSED_SECONDS = 5.0
 _CREATES_AT_ONCE = 32
 _RELEASE = version("enginefleet")
@@ -42,7 +42,7 @@ class Key(NamedTuple):
 
 
 class Reconciler:
-    """Reads everything live from the API server. What it remembers between passes can be lost at any time."""
+    """What it remembers between passes can be lost at any time."""
 
     def __init__(
         self,
@@ -52,6 +52,7 @@ class Reconciler:
         image_prefix: str,
         wake: Callable[[], None],
     ) -> None:
+        self.reading = Reading(kube, *key)
         self._key = key
         self._kube = kube
         self._image_prefix = image_prefix
@@ -69,13 +70,15 @@ class Reconciler:
 
     async def run(self) -> float | None:
         """Returns the seconds until the next pass, or None when nothing is left of the fleet."""
-        kube, (namespace, name) = self._kube, self._key
-        fleet, rollouts, groups, pods = await asyncio.gather(
-            kube.read(EngineFleet, namespace, name),
-            kube.of_fleet(ModelRollout, namespace, name),
-            kube.of_fleet(WeightGroup, namespace, name),
-            kube.items(PODS.path(namespace), labelSelector=Names(name).engine_selector),
-        )
+        try:
+            return await self._pass()
+        except BaseException:
+            self.reading.discard()
+            raise
+
+    async def _pass(self) -> float | None:
+        seen = await self.reading.read()
+        fleet, rollouts, groups, pods = seen.fleet, seen.rollouts, seen.groups, seen.pods
         if fleet is None or fleet.metadata.deletion_timestamp:
             # Owner references let Kubernetes clean up, even while the operator is down.
             await self._agents.close()
@@ -132,26 +135,40 @@ class Reconciler:
         ]
 
     async def _scale(self, fleet: EngineFleet, images: Images, engines: list[Engine]) -> Failure | None:
-        kube, plan = self._kube, plan_pods(fleet.spec.replicas, images.template, engines)
+        kube, active = self._kube, fleet.status.weights.committed
+        plan = plan_pods(
+            fleet.spec.replicas, images.template, [each for each in engines if not each.is_store]
+        )
+        store = plan_store(
+            fleet.spec.sync.method == "delta",
+            store_template(fleet),
+            [each for each in engines if each.is_store],
+            active.digest if active else None,
+        )
+        pods = [store_pod(fleet, images) for _ in store.create] + [
+            engine_pod(fleet, images, index) for index in plan.create
+        ]
+        if pods or plan.delete or store.delete:
+            self.reading.discard()
         try:
-            for engine, reason in plan.delete:
+            for engine, reason in plan.delete + store.delete:
                 await kube.delete(PODS.path(self._key.namespace, engine.pod), engine.uid)
-                await events.record(kube, fleet, "EngineDeleted", f"Deleted {engine.pod}: {reason}")
-            for first in range(0, len(plan.create), _CREATES_AT_ONCE):
-                batch = plan.create[first : first + _CREATES_AT_ONCE]
+                await events.record(kube, fleet, "PodDeleted", f"Deleted {engine.pod}: {reason}")
+            for first in range(0, len(pods), _CREATES_AT_ONCE):
+                batch = pods[first : first + _CREATES_AT_ONCE]
                 # All of a batch must have ended before the next pass counts pods, whatever failed.
                 made = await asyncio.gather(
-                    *(kube.create(engine_pod(fleet, images, index)) for index in batch),
+                    *map(kube.create, batch),
                     return_exceptions=True,
                 )
                 if names := [pod["metadata"]["name"] for pod in made if isinstance(pod, dict)]:
-                    await events.record(kube, fleet, "EngineCreated", f"Created {', '.join(names)}")
+                    await events.record(kube, fleet, "PodCreated", f"Created {', '.join(names)}")
                 if errors := [error for error in made if isinstance(error, BaseException)]:
                     raise errors[0]
         except KubeError as error:
             # The message names the pod, whose random suffix would make every attempt a new status.
             failure = refusal(error)
-            return failure.replace(message=re.sub(r'(-engine-\d+-)\w{5}"', r'\1*"', failure.message))
+            return failure.replace(message=re.sub(r'(-engine-\d+-|-store-)\w{5}"', r'\1*"', failure.message))
         return None
 
     async def _send(self, goals: dict[str, Goal], engines: list[Engine]) -> None:
@@ -165,7 +182,7 @@ class Reconciler:
     ) -> None:
         for resource, status in statuses:
             if status != resource.status:
-                await self._kube.write_status(resource, status)
+                await self.reading.write_status(resource, status)
                 await events.record_change(self._kube, resource, resource.status, status)
 
     def _fenced(self) -> int:

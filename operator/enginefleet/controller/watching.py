@@ -51,19 +51,31 @@ class Operator:
         kopf.on.login(registry=registry)(kopf.login_via_client)
         kopf.on.cleanup(registry=registry)(self._close)
 
-    async def _on_fleet(self, *, body: kopf.Body, **_: Any) -> None:
-        self._queue.wake(Key(body["metadata"]["namespace"], body["metadata"]["name"]))
+    async def _on_fleet(self, *, event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
+        self._wake(body["metadata"]["name"], event)
 
-    async def _on_dependent(self, *, body: kopf.Body, **_: Any) -> None:
-        self._queue.wake(Key(body["metadata"]["namespace"], body["spec"]["fleet"]))
+    async def _on_dependent(self, *, event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
+        self._wake(body["spec"]["fleet"], event)
 
-    async def _on_child(self, *, body: kopf.Body, resource: kopf.Resource, **_: Any) -> None:
+    async def _on_child(
+        self, *, event: kopf.RawEvent, body: kopf.Body, resource: kopf.Resource, **_: Any
+    ) -> None:
         for owner in body["metadata"].get("ownerReferences", ()):
             if owner["kind"] == EngineFleet.__name__:
-                key = Key(body["metadata"]["namespace"], owner["name"])
-                if resource.plural != "pods" and key in self._fleets:
-                    self._fleets[key].distrust_children()
-                self._queue.wake(key)
+                reconciler = self._wake(owner["name"], event)
+                if reconciler and resource.plural != "pods":
+                    reconciler.distrust_children()
+
+    def _wake(self, fleet: str, event: kopf.RawEvent) -> Reconciler | None:
+        meta = event["object"]["metadata"]
+        key = Key(meta["namespace"], fleet)
+        reconciler = self._fleets.get(key)
+        # After a gap in the watch, kopf lists all objects again, in events without a type.
+        written = meta["resourceVersion"] if event["type"] == "MODIFIED" else ""
+        if reconciler and not reconciler.reading.is_own_write(written):
+            reconciler.reading.discard()
+        self._queue.wake(key)
+        return reconciler
 
     async def _reconcile(self, key: Key) -> float | None:
         if key not in self._fleets:

@@ -9,9 +9,9 @@ from enginefleet.api.rollout import ModelRollout
 
 def check_open(fleet: EngineFleet, rollout: ModelRollout | None) -> None:
     name, method = fleet.metadata.name, fleet.spec.sync.method
-    if method != "nccl":
+    if not fleet.spec.sync.takes_publishes:
         raise errors.PublishRefusedError(
-            f"fleet {name} has spec.sync.method {method}; set it to nccl to publish"
+            f"fleet {name} has spec.sync.method {method}; set it to delta or nccl to publish"
         )
     if rollout and not (rollout.spec.published and rollout.metadata.name == name):
         raise errors.PublishRefusedError(
@@ -61,5 +61,5 @@ def _result(revision: Revision) -> Published:
         version=revision.version,
         serial=revision.serial,
         digest=revision.digest,
-        stall_milliseconds=revision.stall_milliseconds,
+        commit=revision.commit,
     )

@@ -18,6 +18,7 @@ from enginefleet.gateway import admission
 from enginefleet.gateway.view import View
 from enginefleet.kube.client import Kind, KubeError
 from enginefleet.transport import serving
+from enginefleet.transport.agents import AgentLink
 from enginefleet.transport.calls import TRANSFER
 
 
@@ -30,6 +31,7 @@ class Publishing:
             web.get(publishing.TERMS_PATH, self._terms),
             web.get(publishing.TEMPLATE_PATH, self._template),
             web.post(publishing.PUBLISH_PATH, self._publish),
+            web.post(publishing.VERIFY_PATH, self._verify),
             web.get(publishing.NEEDS_PATH, self._needs),
             web.put(publishing.UPLOAD_PATH, self._upload),
         ]
@@ -39,6 +41,7 @@ class Publishing:
             weights = fleet.status.weights
             declared = group and not group.is_owned_by(fleet)
         terms = Terms(
+            method=fleet.spec.sync.method,
             device=fleet.spec.bundle.device,
             base=weights.committed.digest if weights.committed else None,
             digests=tuple(each.digest for each in (weights.active, weights.target) if each and each.digest),
@@ -49,14 +52,16 @@ class Publishing:
     async def _template(self, request: web.Request) -> web.StreamResponse:
         """The outline that a publish has to fill."""
         view, cause = self._view, self._view.why_not_serving()
-        base = request.query.get("base")
+        base, dtype = request.query.get("base"), view.fleet.spec.model.dtype if view.fleet else "auto"
         for link in view.agents:
             state = link.state or agent.AgentState()
             stand_in = state.staged_for(agent.TEMPLATE_SERIAL)
             if digest := base if base in state.holds else stand_in and stand_in.digest:
                 path = agent.TEMPLATE_PATH.format(digest=digest)
                 with suppress(errors.NotFoundError):  # It has just been evicted.
-                    async with link.peer.open("GET", path, timeout=TRANSFER) as upstream:
+                    async with link.peer.open(
+                        "GET", path, params={"dtype": dtype}, timeout=TRANSFER
+                    ) as upstream:
                         return await serving.relay(request, upstream)
             if setback := state.setback_for(agent.TEMPLATE_SERIAL):
                 cause = setback.failure.message
@@ -70,7 +75,7 @@ class Publishing:
             if result is None and not (rollout and rollout.spec.published == wanted.publication):
                 if served := admission.admit(fleet, rollout, wanted):
                     return serving.reply(PublishReply(served=served))
-                if group is None or group.is_owned_by(fleet):
+                if wanted.rendezvous and (group is None or group.is_owned_by(fleet)):
                     await self._put(
                         fleet, WeightGroup, group, GroupSpec(fleet=view.name, **dict(wanted.rendezvous))
                     )
@@ -87,6 +92,22 @@ class Publishing:
             raise result
         return serving.reply(PublishReply(served=result, waiting_for=_progress(rollout, group)))
 
+    async def _verify(self, _: web.Request) -> web.Response:
+        async def verify(link: AgentLink) -> errors.Failure | None:
+            try:
+                async with link.requests.track():
+                    return (await link.peer.call("POST", agent.VERIFY_PATH, agent.Verdict)).failure
+            except errors.FleetError as error:
+                return error.to_failure()
+
+        links = self._view.serving()
+        failures = await asyncio.gather(*map(verify, links))
+        return serving.reply(
+            publishing.Verification(
+                engines={link.name: failure for link, failure in zip(links, failures, strict=True)}
+            )
+        )
+
     async def _needs(self, request: web.Request) -> web.Response:
         """Answers when the needs are others than the caller's, or for a heartbeat."""
         known = request.query.get("known")
@@ -94,13 +115,13 @@ class Publishing:
         return serving.reply(self._present_needs())
 
     async def _upload(self, request: web.Request) -> web.Response:
-        need = agent.Need(digest=request.match_info["digest"])
+        digest = request.match_info["digest"]
         for link in self._view.agents:
-            if link.state and need in link.state.needs:
-                path = agent.CHECKPOINT_PATH.format(digest=need.digest)
+            if link.state and any(need.digest == digest and not need.epoch for need in link.state.needs):
+                path = agent.CHECKPOINT_PATH.format(digest=digest)
                 async with link.peer.open("PUT", path, data=request.content, timeout=TRANSFER):
                     return web.Response(status=204)
-        raise errors.NotFoundError(f"no engine waits for {need.digest}")
+        raise errors.NotFoundError(f"no engine waits for {digest}")
 
     def _present_needs(self) -> Needs:
         """A broadcast is due once every rank of its epoch waits for it, and is over when none does."""
@@ -132,6 +153,7 @@ class Publishing:
                 groups
                 and not group
                 and (objection := objection_to(groups[0], fleet))
+                and objection.reason == "WrongBackend"
                 and not groups[0].metadata.owner_references
             ):
                 raise errors.PublishRefusedError(

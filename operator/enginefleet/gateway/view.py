@@ -42,7 +42,7 @@ class View:
         try:
             await race(
                 mirror(self.kube, fleets, self._on_fleets, fieldSelector=f"metadata.name={self.name}"),
-                mirror(self.kube, pods, self._on_pods, labelSelector=Names(self.name).engine_selector),
+                mirror(self.kube, pods, self._on_pods, labelSelector=Names(self.name).agent_selector),
                 self._keep_lease(),
             )
         finally:

@@ -177,8 +177,8 @@ class Kube:
             key=lambda each: (each.metadata.creation_timestamp, each.metadata.name),
         )
 
-    async def write_status(self, resource: Resource, status: Status) -> None:
-        """Fails with 409 if the object has changed since it was read."""
+    async def write_status(self, resource: Resource, status: Status) -> str:
+        """Returns the new resource version. Fails with 409 if the object has changed since it was read."""
         meta = resource.metadata
         body = {
             "apiVersion": API_VERSION,
@@ -186,7 +186,8 @@ class Kube:
             "metadata": {"name": meta.name, "uid": meta.uid, "resourceVersion": meta.resource_version},
             "status": status.to_json(),
         }
-        await self.request("PUT", Kind.of(type(resource)).path(meta.namespace, meta.name, "status"), body)
+        path = Kind.of(type(resource)).path(meta.namespace, meta.name, "status")
+        return str((await self.request("PUT", path, body))["metadata"]["resourceVersion"])
 
     async def watch(self, path: str, **query: str) -> AsyncIterator[Json]:
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}

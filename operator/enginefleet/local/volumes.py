@@ -34,6 +34,8 @@ class Volumes:
                 path = Path(volume["hostPath"]["path"])
                 if volume["hostPath"].get("type") == "Directory" and not path.is_dir():
                     raise LocalError(f"hostPath {path} is not a folder")
+            elif claim := volume.get("persistentVolumeClaim"):
+                path = await self._claimed(claim["claimName"])
             else:
                 path = self._folder / "volumes" / volume["name"]
                 path.mkdir(parents=True, exist_ok=True)
@@ -69,6 +71,19 @@ class Volumes:
 
         command = [relocate(expand(word)) for word in (*container["command"], *container.get("args", ()))]
         return command, {name: relocate(value) for name, value in variables.items()}
+
+    async def _claimed(self, name: str) -> Path:
+        claim = await self._kube.request(
+            "GET", Kind("v1", "persistentvolumeclaims").path(self._namespace, name)
+        )
+        volume = await self._kube.request(
+            "GET", Kind("v1", "persistentvolumes").path(name=claim["spec"]["volumeName"])
+        )
+        if "hostPath" not in volume["spec"]:
+            raise LocalError(
+                f"claim {name} is not bound to a hostPath volume, the only kind that the local cluster has"
+            )
+        return Path(volume["spec"]["hostPath"]["path"])
 
     async def _fill(self, volume: Json, path: Path) -> None:
         if source := volume.get("secret"):

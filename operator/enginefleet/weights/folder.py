@@ -2,9 +2,11 @@
 
 import codecs
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 
 import msgspec
@@ -12,11 +14,11 @@ from pydantic import ValidationError
 
 from enginefleet.api.base import describe
 from enginefleet.api.errors import CorruptCheckpointError
-from enginefleet.weights.outline import MAX_SIDE_BYTES, SIDE_FILE_PATTERN, Outline, TensorSpec
+from enginefleet.weights.changes import Values, new_values, raw
+from enginefleet.weights.outline import MAX_SIDE_BYTES, SIDE_FILE_PATTERN, Block, Outline, TensorSpec
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-CHUNK_BYTES = 4 << 20
 
 _MAX_HEADER_BYTES = 100_000_000  # The limit of the safetensors format.
 _TRAINING_RECORDS = re.compile(r"trainer_state\.json|\w+_results\.json|.*\.index\.json")
@@ -39,20 +41,21 @@ class Folder:
     places: dict[str, tuple[Path, int]]
     """Each tensor's file, and its offset there."""
 
-    def data(self) -> Iterator[bytes]:
+    def read(self, block: Block) -> Values:
+        path, offset = self.places[block.tensor.name]
+        with path.open("rb", buffering=0) as file:
+            return read_values(file, offset + block.first * block.width, block)
+
+    def data(self) -> Iterator[memoryview]:
         """The tensors' bytes in the outline's order."""
-        for tensor in self.outline.tensors:
-            yield from read_range(*self.places[tensor.name], tensor.nbytes)
+        return (raw(self.read(block)) for block in self.outline.blocks)
 
 
-def read_range(path: Path, start: int, length: int) -> Iterator[bytes]:
-    with path.open("rb", buffering=0) as file:
-        file.seek(start)
-        while length:
-            if not (chunk := file.read(min(length, CHUNK_BYTES))):
-                raise CorruptCheckpointError(f"{path.name} was cut short while it was being read")
-            length -= len(chunk)
-            yield chunk
+def read_values(file: FileIO, offset: int, block: Block) -> Values:
+    values = new_values(block)
+    if os.preadv(file.fileno(), [raw(values)], offset) != block.nbytes:
+        raise CorruptCheckpointError(f"{Path(str(file.name)).name} was cut short while it was being read")
+    return values
 
 
 def side_files(names: Collection[str]) -> list[str]:
@@ -81,20 +84,31 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
 def read_folder(folder: Path) -> Folder:
     names = {path.name for path in folder.iterdir() if path.is_file()}
     shards = weight_files(names, folder)
-    if not any(map(_TOKENIZER.fullmatch, names)):
-        raise CorruptCheckpointError("it has no tokenizer; save the tokenizer into the same folder")
-    tensors: list[TensorSpec] = []
-    places = {}
-    for shard in shards:
-        for tensor, offset in read_header(folder / shard):
-            tensors.append(tensor)
-            places[tensor.name] = (folder / shard, offset)
-    if INDEX_FILE in names and (missing := _read_index(folder).keys() - places.keys()):
+    found = _gather([folder / shard for shard in shards], read_side_files(folder, names))
+    if INDEX_FILE in names and (missing := _read_index(folder).keys() - found.places.keys()):
         raise CorruptCheckpointError(f"{INDEX_FILE} names tensor {min(missing)}, which no shard holds")
+    return found
+
+
+def read_file(path: Path) -> Folder:
+    """A lone safetensors file, as a checkpoint without side files."""
+    return _gather([path], {})
+
+
+def check_servable(outline: Outline) -> None:
+    if not isinstance(json.loads(outline.files.get("config.json", b"null")), dict):
+        raise CorruptCheckpointError("config.json is missing or is not a JSON object")
+    if not any(map(_TOKENIZER.fullmatch, outline.files)):
+        raise CorruptCheckpointError("it has no tokenizer; save the tokenizer into the same folder")
+
+
+def _gather(shards: list[Path], files: dict[str, bytes]) -> Folder:
+    found = [(tensor, shard, offset) for shard in shards for tensor, offset in read_header(shard)]
     try:
-        return Folder(Outline(files=_read_side_files(folder, names), tensors=tuple(tensors)), places)
+        outline = Outline(files=files, tensors=tuple(tensor for tensor, _, _ in found))
     except ValidationError as error:
         raise CorruptCheckpointError(describe(error)) from None
+    return Folder(outline, {tensor.name: (shard, offset) for tensor, shard, offset in found})
 
 
 def read_header(path: Path) -> list[tuple[TensorSpec, int]]:
@@ -105,23 +119,28 @@ def read_header(path: Path) -> list[tuple[TensorSpec, int]]:
         if length > min(size - 8, _MAX_HEADER_BYTES):
             raise CorruptCheckpointError(f"{path.name} is not a safetensors file, or its header is cut short")
         header = file.read(length)
+    return parse_header(path.name, header, size)
+
+
+def parse_header(file: str, header: bytes, size: int | None = None) -> list[tuple[TensorSpec, int]]:
+    length = len(header)
     try:
-        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
-        raw.pop("__metadata__", None)
-        entries = [(name, msgspec.json.decode(entry, type=_Entry)) for name, entry in raw.items()]
+        fields = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        fields.pop("__metadata__", None)
+        entries = [(name, msgspec.json.decode(entry, type=_Entry)) for name, entry in fields.items()]
         entries.sort(key=lambda pair: pair[1].data_offsets)
         tensors = [TensorSpec(name=name, dtype=entry.dtype, shape=entry.shape) for name, entry in entries]
     except (ValueError, RecursionError) as error:
         cause = describe(error) if isinstance(error, ValidationError) else error
-        raise CorruptCheckpointError(f"{path.name} has a damaged header: {cause}") from None
+        raise CorruptCheckpointError(f"{file} has a damaged header: {cause}") from None
     found, end = [], 0
     for tensor, (_, entry) in zip(tensors, entries, strict=True):
         if entry.data_offsets != (end, end + tensor.nbytes):
-            raise CorruptCheckpointError(f"{path.name}: the offsets of {tensor.name} do not fit its shape")
+            raise CorruptCheckpointError(f"{file}: the offsets of {tensor.name} do not fit its shape")
         found.append((tensor, 8 + length + end))
         end += tensor.nbytes
-    if 8 + length + end != size:
-        raise CorruptCheckpointError(f"{path.name} has {size} bytes, but its header says {8 + length + end}")
+    if size not in (None, 8 + length + end):
+        raise CorruptCheckpointError(f"{file} has {size} bytes, but its header says {8 + length + end}")
     return found
 
 
@@ -134,7 +153,7 @@ def _read_index(folder: Path) -> dict[str, str]:
         raise CorruptCheckpointError(f"{INDEX_FILE} is damaged: {error}") from None
 
 
-def _read_side_files(folder: Path, names: Collection[str]) -> dict[str, bytes]:
+def read_side_files(folder: Path, names: Collection[str]) -> dict[str, bytes]:
     paths = [folder / name for name in side_files(names)]
     if sum(path.stat().st_size for path in paths) > MAX_SIDE_BYTES:
         raise CorruptCheckpointError(f"its config and tokenizer files are over {MAX_SIDE_BYTES >> 20} MiB")

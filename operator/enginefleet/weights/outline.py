@@ -2,23 +2,23 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import xxhash
-from pydantic import AfterValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field
 
 from enginefleet.api.base import Model
 from enginefleet.api.errors import IncompatibleCheckpointError
-from enginefleet.api.fleet import Dtype
 
 MAX_SIDE_BYTES = 128 << 20
 """Config, tokenizer and chat template together."""
-MAX_OUTLINE_BYTES = 256 << 20
 SIDE_FILE_PATTERN = r"^[\w-][\w.-]{0,200}\.(json|jinja|txt|model|tiktoken)$"
+BLOCK_ELEMENTS = 1 << 20
 OUTPUT_HEAD = "lm_head.weight"
 
 
@@ -64,6 +64,26 @@ class TensorSpec(Model):
         return math.prod(self.shape) * ELEMENTS[self.dtype].size
 
 
+class Block(NamedTuple):
+    """A run of one tensor's elements: the unit of patches, and small enough to stay in a CPU's cache."""
+
+    number: int
+    tensor: TensorSpec
+    first: int
+    size: int
+    """In elements, as is `first`."""
+    start: int
+    """In bytes, within the whole checkpoint."""
+
+    @property
+    def width(self) -> int:
+        return ELEMENTS[self.tensor.dtype].size
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.width
+
+
 def _storage_order(tensors: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
     """Widest elements first, which aligns every tensor without padding; then by name."""
     if repeated := [name for name, count in Counter(tensor.name for tensor in tensors).items() if count > 1]:
@@ -80,16 +100,10 @@ class Outline(Model):
     files: dict[Annotated[str, Field(pattern=SIDE_FILE_PATTERN)], bytes]
     tensors: Annotated[tuple[TensorSpec, ...], Field(min_length=1), AfterValidator(_storage_order)]
 
-    @model_validator(mode="after")
-    def _has_config(self) -> Self:
-        if not isinstance(json.loads(self.files.get("config.json", b"null")), dict):
-            raise ValueError("config.json is missing or is not a JSON object")
-        return self
-
     @cached_property
     def config(self) -> dict[str, Any]:
         # Python's own parser, as in transformers: some configs hold Infinity.
-        return dict(json.loads(self.files["config.json"]))
+        return dict(json.loads(self.files.get("config.json", b"{}")))
 
     @property
     def vocabulary(self) -> int:
@@ -112,6 +126,16 @@ class Outline(Model):
             yield tensor, start, start + tensor.nbytes
             start += tensor.nbytes
 
+    @cached_property
+    def blocks(self) -> list[Block]:
+        blocks: list[Block] = []
+        for tensor, start, _ in self.placed():
+            count, width = math.prod(tensor.shape), ELEMENTS[tensor.dtype].size
+            for first in range(0, count, BLOCK_ELEMENTS):
+                size = min(BLOCK_ELEMENTS, count - first)
+                blocks.append(Block(len(blocks), tensor, first, size, start + first * width))
+        return blocks
+
     def hasher(self) -> xxhash.xxh3_128:
         """Fed with the tensors' bytes, it gives the checkpoint's content digest."""
         shapes = [(tensor.name, tensor.dtype, tensor.shape) for tensor in self.tensors]
@@ -123,16 +147,20 @@ class Outline(Model):
             hasher.update(piece)
         return hasher.hexdigest()
 
-    def for_publishing(self, served: Dtype) -> "Outline":
+    def for_publishing(self, served: str) -> "Outline":
         """The outline of a version published on top of this one.
 
-        Half-precision tensors take the served type, or a trainer's update would be rounded twice.
+        Half-precision tensors take the served type, or a trainer's update would be rounded twice. So do the
+        matrices of a checkpoint that is all float32. Its vectors and routers stay: engines may keep those so.
         """
         dtype = next((name for name, element in ELEMENTS.items() if element.torch_name == served), None)
-        tensors = (
-            tensor.replace(dtype=dtype) if dtype and tensor.dtype in ("F16", "BF16") else tensor
-            for tensor in self.tensors
-        )
+        all_wide = not any(tensor.dtype in ("F16", "BF16") for tensor in self.tensors)
+
+        def follows(tensor: TensorSpec) -> bool:
+            matrix = len(tensor.shape) > 1 and not re.search(r"\.gate\.|router|scale", tensor.name)
+            return tensor.dtype in ("F16", "BF16") or (tensor.dtype == "F32" and all_wide and matrix)
+
+        tensors = (each.replace(dtype=dtype) if dtype and follows(each) else each for each in self.tensors)
         return Outline(files=self.files, tensors=tuple(tensors))
 
     def check_follows(self, served: "Outline") -> None:

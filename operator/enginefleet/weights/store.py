@@ -1,20 +1,21 @@
-"""Checkpoints on a pod's disk, each in one canonical form and in a folder named for its digest."""
+"""Checkpoints on a pod's disk, each in a folder named for its digest."""
 
 import errno
 import logging
-import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from enginefleet.api.errors import CorruptCheckpointError, DiskFullError
-from enginefleet.weights.folder import WEIGHTS_FILE, read_folder, read_range
+from enginefleet.api.errors import CorruptCheckpointError, DiskFullError, FleetError
+from enginefleet.weights.checkpoint import Checkpoint
+from enginefleet.weights.folder import WEIGHTS_FILE
 from enginefleet.weights.outline import Outline
+from enginefleet.weights.patch import Reader
+from enginefleet.weights.stream import MAX_PATCHES
 
 log = logging.getLogger(__name__)
 
@@ -22,26 +23,28 @@ _FORMAT_FOLDER = "v1"
 _SCRATCH_PREFIX = "scratch-"
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A folder that engines can load: the side files, and all tensors in one safetensors file."""
-
-    path: Path
-    outline: Outline
-    digest: str
-
-    def data(self) -> Iterator[bytes]:
-        return _data(self.path / WEIGHTS_FILE, self.outline)
-
-
 @contextmanager
-def reporting_full_disk() -> Iterator[None]:
+def reporting_full_disk(
+    message: str = "the pod's staging volume is full; raise spec.bundle.disk",
+) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise DiskFullError("the pod's staging volume is full; raise spec.bundle.disk") from error
+        raise DiskFullError(message) from error
+
+
+def check_room(folder: Path, nbytes: int) -> None:
+    if nbytes > (free := shutil.disk_usage(folder).free):
+        raise DiskFullError(
+            f"{nbytes} bytes are needed and the staging volume has {free} free; raise spec.bundle.disk"
+        )
+
+
+def append(path: Path, data: bytes | memoryview) -> None:
+    with path.open("ab") as file:
+        file.write(data)
 
 
 class Draft:
@@ -51,21 +54,16 @@ class Draft:
         self.folder = folder
         self.outline = outline
         self.file = folder / WEIGHTS_FILE
-        header = _header(outline)
+        header = safetensors_header(outline)
         self.start = len(header)
-        if outline.nbytes > (free := shutil.disk_usage(folder).free):
-            raise DiskFullError(
-                f"the checkpoint needs {outline.nbytes} bytes and the pod's staging volume has {free} free; "
-                "raise spec.bundle.disk"
-            )
+        check_room(folder, outline.nbytes)
         for name, content in outline.files.items():
             (folder / name).write_bytes(content)
         self.file.write_bytes(header)
         self._hasher, self._appended = outline.hasher(), 0
 
-    def append(self, data: bytes) -> None:
-        with self.file.open("ab") as file:
-            file.write(data)
+    def append(self, data: bytes | memoryview) -> None:
+        append(self.file, data)
         self._hasher.update(data)
         self._appended += len(data)
 
@@ -74,7 +72,9 @@ class Draft:
             raise CorruptCheckpointError(f"{size} bytes of weights arrived, not {self.outline.nbytes}")
         if self._appended == size:
             return self._hasher.hexdigest()
-        return self.outline.digest(_data(self.file, self.outline))  # Other processes wrote it.
+        return self.outline.digest(
+            Checkpoint(self.folder, self.outline, "").data()
+        )  # Other processes wrote it.
 
 
 class Store:
@@ -85,24 +85,50 @@ class Store:
         self.checkpoints: dict[str, Checkpoint] = {}
         for path in list(self._root.iterdir()):
             try:
-                folder = read_folder(path)
-                if folder.outline.digest(folder.data()) != path.name:
-                    raise CorruptCheckpointError("its content does not match its name")
-            except CorruptCheckpointError as error:
-                log.warning("dropping %s: %s", path, error)
+                self.checkpoints[path.name] = Checkpoint.reopen(path)
+            except (FleetError, OSError, ValueError) as error:
+                log.info("dropping %s: %s", path, error)
                 shutil.rmtree(path)
-            else:
-                self.checkpoints[path.name] = Checkpoint(path, folder.outline, path.name)
+        self._patches = self.scratch()
+        self._bases: dict[str, str] = {}
 
     def scratch(self) -> Path:
         """A new empty folder on the store's volume, for the caller to remove."""
         return Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=self._root))
 
-    def adopt(self, folder: Path, outline: Outline, digest: str) -> Checkpoint:
-        """Take over a finished draft's folder, unless the store has that content already."""
-        if digest not in self.checkpoints:
-            self.checkpoints[digest] = Checkpoint(folder.rename(self._root / digest), outline, digest)
-        return self.checkpoints[digest]
+    def adopt(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Take over a checkpoint in a scratch folder, unless the store has that content already."""
+        if checkpoint.digest not in self.checkpoints:
+            checkpoint.path = checkpoint.path.rename(self._root / checkpoint.digest)
+            self.checkpoints[checkpoint.digest] = checkpoint
+        return self.checkpoints[checkpoint.digest]
+
+    def remember(self, patches: Iterable[Path], outline: Outline) -> None:
+        """Keep the latest patches for peers that lag, as long as they are well smaller than the weights."""
+        for path in patches:
+            with path.open("rb") as file:
+                header = Reader(file).header
+            self._forget(header.result)
+            (self._patches / header.result).hardlink_to(path)
+            self._bases[header.result] = header.base
+        sizes = {result: (self._patches / result).stat().st_size for result in self._bases}
+        for oldest in list(sizes):
+            if len(sizes) > MAX_PATCHES or sum(sizes.values()) > outline.nbytes / 2:
+                self._forget(oldest)
+                del sizes[oldest]
+
+    def route(self, held: Collection[str], digest: str) -> tuple[str, list[Path]] | None:
+        """A base among `held`, and the patches that lead from it to the digest."""
+        patches: list[Path] = []
+        while digest in self._bases and len(patches) < MAX_PATCHES:
+            patches.insert(0, self._patches / digest)
+            if (digest := self._bases[digest]) in held:
+                return digest, patches
+        return None
+
+    def _forget(self, result: str) -> None:
+        if self._bases.pop(result, None):
+            (self._patches / result).unlink()
 
     def evict(self, *, keep: Collection[str | None]) -> list[Path]:
         """Forget all other checkpoints at once, and return their folders, which are slow to remove.
@@ -113,12 +139,7 @@ class Store:
         return [checkpoint.path.replace(self.scratch()) for checkpoint in unwanted]
 
 
-def link_files(checkpoint: Checkpoint, folder: Path) -> None:
-    """Make `folder` a second name for the checkpoint, which outlasts its eviction."""
-    shutil.copytree(checkpoint.path, folder, copy_function=os.link, dirs_exist_ok=True)
-
-
-def _header(outline: Outline) -> bytes:
+def safetensors_header(outline: Outline) -> bytes:
     entries = {
         tensor.name: {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (start, end)}
         for tensor, start, end in outline.placed()
@@ -126,7 +147,3 @@ def _header(outline: Outline) -> bytes:
     header = msgspec.json.encode({"__metadata__": {"format": "pt"}, **entries})
     header += b" " * (-(8 + len(header)) % 64)
     return len(header).to_bytes(8, "little") + header
-
-
-def _data(file: Path, outline: Outline) -> Iterator[bytes]:
-    return read_range(file, file.stat().st_size - outline.nbytes, outline.nbytes)

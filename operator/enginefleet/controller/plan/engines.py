@@ -13,6 +13,8 @@ class Engine:
     uid: str
     index: int
     template: str
+    is_store: bool = False
+    """The store is an agent without an engine: it holds and relays, and never serves."""
     url: str | None = None
     running: bool = False
     """Its container was running when the kubelet last reported."""

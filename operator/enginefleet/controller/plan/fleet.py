@@ -64,7 +64,7 @@ def plan_fleet(seen: Observation) -> Plan:
         verdict = report.rollout_verdict(rollout.spec.intent, weights, engines)
         rollouts.append((rollout, _say(rollout, report.rollout_status(rollout, weights), verdict, seen.now)))
 
-    names, current = Names(fleet.metadata.name), [engine for engine in engines if not engine.terminating]
+    names, current = Names(fleet.metadata.name), [e for e in engines if not e.terminating and not e.is_store]
     status = fleet.status.replace(
         replicas=len(current),
         ready_replicas=sum(engine.serving for engine in current),

@@ -10,6 +10,8 @@ from enginefleet.controller.plan.engines import Engine, holders
 from enginefleet.controller.plan.group import being_sent
 
 _PEERS_OFFERED = 3
+_CHAIN_LENGTH = 16
+"""A chain asks each link for one copy, so it is as fast as one transfer. Longer lines branch."""
 
 
 def plan_goals(
@@ -17,12 +19,14 @@ def plan_goals(
 ) -> dict[str, Goal]:
     """Goals by pod uid, for every agent that answers."""
     answering = sorted(
-        (engine for engine in engines if engine.answers), key=lambda each: (each.index, each.pod)
+        (engine for engine in engines if engine.answers),
+        key=lambda each: (not each.is_store, each.index, each.pod),
     )
     target, active = weights.target, weights.active
     sent_in = group if being_sent(weights) else None
+    silent = tuple(engine.url for engine in engines if engine.url and engine.running and not engine.answers)
     routes = {
-        revision.serial: _Routes(revision, answering, sent_in if revision is target else None)
+        revision.serial: _Routes(revision, answering, silent, sent_in if revision is target else None)
         for revision in (active, target)
         if revision
     }
@@ -47,8 +51,8 @@ def plan_goals(
 def _template(spec: FleetSpec, weights: Weights, engines: Sequence[Engine]) -> dict[str, Delivery]:
     """With all copies lost, or none yet, one engine fetches a source so that a new trainer can publish."""
     revision = weights.committed or weights.target
-    describer = next((engine for engine in engines if engine.present), None)
-    if spec.sync.method != "nccl" or describer is None:
+    describer = next((engine for engine in engines if engine.present and not engine.is_store), None)
+    if not spec.sync.takes_publishes or describer is None:
         return {}
     if revision and (revision.source or holders(engines, revision.digest)):
         return {}
@@ -81,8 +85,15 @@ def _held_back(weights: Weights, engines: Sequence[Engine]) -> set[str]:
 class _Routes:
     """The ways in which one revision can travel."""
 
-    def __init__(self, revision: Revision, engines: Sequence[Engine], group: WeightGroup | None) -> None:
+    def __init__(
+        self,
+        revision: Revision,
+        engines: Sequence[Engine],
+        silent: tuple[str, ...],
+        group: WeightGroup | None,
+    ) -> None:
         self._revision = revision
+        self._silent = silent
         self._peers = [engine.url for engine in holders(engines, revision.digest) if engine.url]
         self._offsets = {member.pod: member.rank_offset for member in group.status.members} if group else {}
         self._epoch = group and Epoch(
@@ -91,22 +102,42 @@ class _Routes:
             rendezvous=group.spec.rendezvous,
             world_size=group.status.world_size,
         )
-        # Without a group the trainer uploads to one engine, and the others fetch from that one.
-        present = [engine for engine in engines if engine.present]
+        # Those that lack it pass it down a line. With no copy and no group, the trainer uploads to the first.
         grouped = group and any(engine.up for engine in engines)
-        orphaned = revision.published and not self._peers and not grouped and present
-        self._uploader = min(present, key=self._has_failed).uid if orphaned else None
+        lined_up = not grouped and (self._peers or revision.published)
+        lacking = [e for e in engines if lined_up and e.present and revision.digest not in e.agent.holds]
+        self._line = sorted(lacking, key=lambda engine: engine.agent.setback_for(revision.serial) is not None)
+        self._places = {engine.uid: place for place, engine in enumerate(self._line)}
 
     def to(self, engine: Engine) -> Delivery:
-        if self._revision.digest in engine.agent.holds:
-            return Delivery(revision=self._revision)
+        revision = (
+            self._revision.replace(source=None, pinned_source=None) if engine.is_store else self._revision
+        )
+        if revision.digest in engine.agent.holds:
+            return Delivery(revision=revision)
         # The first rank to finish makes a peer, but the others must not break off for that.
         receiving = any(need.epoch and need.epoch == self._epoch for need in engine.agent.needs)
         if engine.pod in self._offsets and (receiving or not self._peers):
-            return Delivery(revision=self._revision, epoch=self._epoch, rank_offset=self._offsets[engine.pod])
-        count = len(self._peers)
+            return Delivery(revision=revision, epoch=self._epoch, rank_offset=self._offsets[engine.pod])
+        place, count = self._places.get(engine.uid), len(self._peers)
         peers = (self._peers[(engine.index + step) % count] for step in range(min(count, _PEERS_OFFERED)))
-        return Delivery(revision=self._revision, peers=tuple(peers), upload=engine.uid == self._uploader)
+        return Delivery(
+            revision=revision,
+            relays=self._relays(place or 0),
+            peers=tuple(peers),
+            silent=self._silent,
+            upload=place == 0 and not self._peers,
+        )
 
-    def _has_failed(self, engine: Engine) -> bool:
-        return engine.agent.setback_for(self._revision.serial) is not None
+    def _relays(self, place: int) -> tuple[str, ...]:
+        """The one ahead in the line and, in case that one dies, the one ahead of it and the first."""
+        if place == 0:
+            return ()
+        places = [_upstream(place), _upstream(_upstream(place)), 0]
+        return tuple(url for each in dict.fromkeys(places) if (url := self._line[each].url))
+
+
+def _upstream(place: int) -> int:
+    chain, link = divmod(place, _CHAIN_LENGTH)
+    # A chain's head takes the weights from the end of its parent chain, the only link with nobody behind it.
+    return place - 1 if link else max((chain + 1) // 2 * _CHAIN_LENGTH - 1, 0)

@@ -44,3 +44,22 @@ def plan_pods(replicas: int, template: str, engines: Sequence[Engine]) -> PodPla
 def _may_serve(engine: Engine) -> bool:
     """It may be only the operator that cannot reach a silent engine."""
     return engine.serving or (engine.running and not engine.answers)
+
+
+def plan_store(wanted: bool, template: str, stores: Sequence[Engine], active: str | None) -> PodPlan:
+    """An outdated store stays until its successor holds the served weights. `active` is their digest."""
+    remaining = sorted((store for store in stores if not store.terminating), key=lambda store: store.pod)
+    current = next((s for s in remaining if wanted and s.template == template and not s.finished), None)
+    relieved = not wanted or (current and current.answers and active in (None, *current.agent.holds))
+
+    def is_needed(store: Engine) -> bool:
+        return not relieved and not store.finished and (active in store.agent.holds or not store.answers)
+
+    delete = [
+        (store, "it is not the store wanted")
+        for store in remaining
+        if store is not current and not is_needed(store)
+    ]
+    # Two pods must not work in one claim's folder. One that answers will be gone in a moment.
+    leaving = any(store.terminating and store.answers for store in stores)
+    return PodPlan(create=(0,) if wanted and not current and not leaving else (), delete=tuple(delete))

@@ -49,7 +49,8 @@ def fleet_verdict(
 ) -> Verdict:
     """A rollout's progress and failure are the rollout's to report, as long as the fleet serves."""
     wanted, target = fleet.spec.replicas, weights.target
-    current = [engine for engine in engines if not engine.terminating]
+    current = [engine for engine in engines if not engine.terminating and not engine.is_store]
+    store = next((engine for engine in engines if engine.is_store and not engine.terminating), None)
     serving = sum(engine.serving for engine in current)
     own_target = target is not None and target.origin == "fleet"
     if weights.rejected and weights.rejected.intent.origin == "fleet":
@@ -73,6 +74,11 @@ def fleet_verdict(
         return Verdict("Reconciling", "Scaling", f"{serving} of {wanted} engines are serving")
     if wanted and own_target:
         return Verdict("Reconciling", "Loading", "The new model.source is being loaded")
+    if fleet.spec.sync.method == "delta" and not (store and store.present):
+        cause = f": {store.trouble.message}" if store and store.trouble else ""
+        return Verdict("Reconciling", "StoreStarting", f"The store is not ready{cause}")
+    if store and weights.active and (setback := store.agent.setback_for(weights.active.serial)):
+        return Verdict("Stalled", setback.failure.reason, f"{store.pod}: {setback.failure.message}")
     if not gateway_ready:
         return Verdict("Reconciling", "GatewayStarting", "The gateway is not ready")
     return Verdict("Ready", "Serving", f"{serving} of {wanted} engines are serving")
@@ -92,7 +98,7 @@ def rollout_verdict(intent: Intent, weights: Weights, engines: Sequence[Engine])
         return Verdict.stalled(weights.failure)
     if weights.target is None and intent.means(weights.active):
         return Verdict("Ready", "RolledOut", f"The fleet serves version {intent.version}")
-    if not any(engine.present for engine in engines):
+    if not any(engine.present and (intent.published or not engine.is_store) for engine in engines):
         return Verdict("Reconciling", "WaitingForEngines", "The fleet has no engine to take the version")
     if weights.phase and intent.means(weights.target):
         return Verdict("Reconciling", weights.phase, f"{weights.phase} version {intent.version}")

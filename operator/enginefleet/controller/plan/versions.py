@@ -14,10 +14,10 @@ def plan_weights(
     """The next record. `fenced` is the highest floor that has been known for a whole gateway lease."""
     if rollout:
         weights = weights.replace(base_source=spec.model.source)
-    weights = _advance(weights, engines, fenced)
+    weights = _advance(weights, engines, fenced, idle=not spec.replicas)
     intent = rollout or _own_intent(spec, weights)
     if (aimed := _aim(weights, intent, engines)) != weights:
-        weights = _advance(aimed, engines, fenced)
+        weights = _advance(aimed, engines, fenced, idle=not spec.replicas)
     return weights.replace(failure=_obstacle(weights, engines))
 
 
@@ -51,23 +51,26 @@ def _aim(weights: Weights, intent: Intent | None, engines: Sequence[Engine]) -> 
     return weights.replace(serial=target.serial, target=target, phase="Staging")
 
 
-def _advance(weights: Weights, engines: Sequence[Engine], fenced: int) -> Weights:
+def _advance(weights: Weights, engines: Sequence[Engine], fenced: int, *, idle: bool) -> Weights:
     if weights.target and weights.phase == "Staging":
         weights = _stage(weights, weights.target, engines)
     if weights.target and weights.phase == "Committing":
-        weights = _commit(weights, weights.target, engines)
+        weights = _commit(weights, weights.target, engines, idle=idle)
     if weights.target and weights.phase == "Fencing" and fenced >= weights.target.serial:
         weights = _complete(weights, weights.target)
     return weights
 
 
-def _voters(engines: Sequence[Engine]) -> list[Engine]:
+def _voters(engines: Sequence[Engine], target: Revision) -> list[Engine]:
     """Those whose word counts in staging. An engine that is still starting catches up afterwards."""
-    return [engine for engine in engines if engine.up] or [engine for engine in engines if engine.present]
+    present = [engine for engine in engines if engine.present]
+    # A store cannot judge a checkpoint, and has no way to a source. But it can hold what a trainer sends.
+    starting = [engine for engine in present if not engine.is_store or target.published]
+    return [engine for engine in present if engine.up] or starting
 
 
 def _stage(weights: Weights, target: Revision, engines: Sequence[Engine]) -> Weights:
-    reports = {engine.uid: engine.agent.staged_for(target.serial) for engine in _voters(engines)}
+    reports = {engine.uid: engine.agent.staged_for(target.serial) for engine in _voters(engines, target)}
     if target.digest is None and (first := next(filter(None, reports.values()), None)):
         target = target.replace(digest=first.digest, pinned_source=first.pinned_source)
     done = {uid for uid, report in reports.items() if report and report.digest == target.digest}
@@ -77,16 +80,22 @@ def _stage(weights: Weights, target: Revision, engines: Sequence[Engine]) -> Wei
         return setback is not None and setback.tried_peers
 
     # One engine that cannot stage, even from its peers, costs its own capacity and not the update.
-    waiting = [engine for engine in _voters(engines) if engine.uid not in done and not is_lost(engine)]
-    if done and not any(engine.up for engine in waiting):
+    waiting = [
+        engine for engine in _voters(engines, target) if engine.uid not in done and not is_lost(engine)
+    ]
+    stores = [engine.agent for engine in engines if engine.is_store and engine.present and target.published]
+    stored = all(store.staged_for(target.serial) or store.setback_for(target.serial) for store in stores)
+    if done and stored and not any(engine.up for engine in waiting):
         return weights.replace(target=target, phase="Committing")
     return weights.replace(target=target)
 
 
-def _commit(weights: Weights, target: Revision, engines: Sequence[Engine]) -> Weights:
+def _commit(weights: Weights, target: Revision, engines: Sequence[Engine], *, idle: bool) -> Weights:
     serial = target.serial
     arrived = [engine for engine in engines if engine.agent.serves(serial)]
     trying = [e for e in engines if e.up and not e.agent.serves(serial) and not e.agent.setback_for(serial)]
+    if all(engine.is_store for engine in engines) and idle and holders(engines, target.digest):
+        return _complete(weights, target)
     if not arrived:
         refusal = next((s for e in engines if (s := e.agent.setback_for(serial)) and s.loading), None)
         hopeful = any(_may_yet_load(engine, serial) for engine in engines)
@@ -97,8 +106,8 @@ def _commit(weights: Weights, target: Revision, engines: Sequence[Engine]) -> We
         return weights
     if trying:
         return weights
-    stalls = [ms for engine in arrived if (ms := engine.agent.stall_milliseconds) is not None]
-    target = target.replace(stall_milliseconds=max(stalls, default=None))
+    commits = filter(None, (engine.agent.commit for engine in arrived))
+    target = target.replace(commit=max(commits, key=lambda commit: commit.stall_microseconds, default=None))
     if any(_may_serve_older(engine, serial) for engine in engines):
         return weights.replace(target=target, phase="Fencing", floor=serial)
     return _complete(weights, target)
@@ -106,6 +115,8 @@ def _commit(weights: Weights, target: Revision, engines: Sequence[Engine]) -> We
 
 def _may_serve_older(engine: Engine, serial: int) -> bool:
     agent = engine.agent
+    if engine.is_store:
+        return False
     if not engine.answers:
         return engine.running
     if agent.serving:
@@ -116,14 +127,14 @@ def _may_serve_older(engine: Engine, serial: int) -> bool:
 def _may_yet_load(engine: Engine, serial: int) -> bool:
     """Engines that would have to restart first are not asked to fail in the same way, one after the other."""
     staged = engine.agent.staged_for(serial)
-    if not engine.present or engine.agent.setback_for(serial):
+    if engine.is_store or not engine.present or engine.agent.setback_for(serial):
         return False
     return engine.agent.wanted == serial or (engine.up and not (staged and staged.needs_restart))
 
 
 def _go_back(weights: Weights, active: Revision) -> Weights:
     """Under a new serial, because an engine that we cannot see may have served the target's."""
-    again = active.replace(serial=weights.serial + 1, stall_milliseconds=None)
+    again = active.replace(serial=weights.serial + 1, commit=None)
     return weights.replace(serial=again.serial, target=again, phase="Committing")
 
 
@@ -139,9 +150,11 @@ def _complete(weights: Weights, target: Revision) -> Weights:
 def _obstacle(weights: Weights, engines: Sequence[Engine]) -> Failure | None:
     """Why nothing will change until somebody acts."""
     if weights.target and weights.phase == "Staging":
-        setbacks = [engine.agent.setback_for(weights.target.serial) for engine in _voters(engines)]
+        setbacks = [
+            engine.agent.setback_for(weights.target.serial) for engine in _voters(engines, weights.target)
+        ]
         return setbacks[0].failure if setbacks and all(setbacks) and setbacks[0] else None
-    revision, present = weights.committed, [engine for engine in engines if engine.present]
+    revision, present = weights.committed, [e for e in engines if e.present and not e.is_store]
     if revision is None or not present or any(engine.agent.serves(revision.serial) for engine in present):
         return None
     if revision.published and not holders(engines, revision.digest):

@@ -4,10 +4,16 @@ from enginefleet.api import names
 from enginefleet.api.agent import DRAIN_SECONDS, EngineConfig
 from enginefleet.api.base import Json, Model
 from enginefleet.api.fleet import Bundle, EngineFleet, Images, Volume
-from enginefleet.controller.render.parts import COMMON_ENV, TOKENS_MOUNT, metadata, probes, tokens_volume
+from enginefleet.controller.render.parts import (
+    COMMON_ENV,
+    STAGING_PATH,
+    TOKENS_MOUNT,
+    metadata,
+    probes,
+    tokens_volume,
+)
 
 GPU_RESOURCE = "nvidia.com/gpu"
-_STAGING_PATH = "/var/lib/enginefleet"
 
 
 class _Template(Model):
@@ -32,7 +38,12 @@ def choose_images(fleet: EngineFleet, prefix: str, tag: str) -> Images:
 
 def engine_pod(fleet: EngineFleet, images: Images, index: int) -> Json:
     spec, stem = fleet.spec, names.Names(fleet.metadata.name).stem
-    labels = {names.FLEET_LABEL: stem, names.ENGINE_LABEL: str(index), names.NODE_RANK_LABEL: "0"}
+    labels = {
+        names.FLEET_LABEL: stem,
+        names.AGENT_LABEL: stem,
+        names.ENGINE_LABEL: str(index),
+        names.NODE_RANK_LABEL: "0",
+    }
     models = {f"model-{number}": volume for number, volume in enumerate(spec.model.volumes)}
     container = {
         "name": "engine",
@@ -41,13 +52,13 @@ def engine_pod(fleet: EngineFleet, images: Images, index: int) -> Json:
         "env": [
             *COMMON_ENV,
             {"name": names.ENGINE_ENV, "value": _config(fleet).model_dump_json(exclude_none=True)},
-            {"name": names.STAGING_ENV, "value": _STAGING_PATH},
+            {"name": names.STAGING_ENV, "value": STAGING_PATH},
         ],
         "ports": [{"name": "agent", "containerPort": names.AGENT_PORT}],
         "resources": _resources(spec.bundle),
         "volumeMounts": [
             TOKENS_MOUNT,
-            {"name": "staging", "mountPath": _STAGING_PATH},
+            {"name": "staging", "mountPath": STAGING_PATH},
             {"name": "shm", "mountPath": "/dev/shm"},
             *({"name": name, "mountPath": volume.path, "readOnly": True} for name, volume in models.items()),
         ],
@@ -97,6 +108,7 @@ def _config(fleet: EngineFleet) -> EngineConfig:
         dtype=spec.model.dtype,
         max_model_len=spec.model.max_model_len,
         tensor_parallel=spec.bundle.tensor_parallel,
+        swaps=spec.sync.method != "none",
     )
 
 

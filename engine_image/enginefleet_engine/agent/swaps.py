@@ -1,0 +1,195 @@
+"""Swapping on one run of an engine: proving that it may, staging for it, and verifying its live weights."""
+
+import asyncio
+import logging
+import math
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from enginefleet.api.errors import (
+    CannotSwapError,
+    DiskFullError,
+    LoadFailedError,
+    UnavailableError,
+    WeightsDivergedError,
+)
+from enginefleet.api.generation import GenerateRequest, Sample
+from enginefleet.api.revision import Stamp
+from enginefleet.weights.changes import raw
+from enginefleet.weights.checkpoint import Checkpoint
+from enginefleet.weights.edits import SWAP_SHARE, Edits, EditsWriter, Run
+from enginefleet.weights.store import Draft, Store
+from enginefleet_engine.agent.engine import Engine
+from enginefleet_engine.agent.transfers import scratch
+from enginefleet_engine.drivers.base import label_of
+from enginefleet_engine.plugin.orders import Order, Stage
+
+log = logging.getLogger(__name__)
+
+_PROBE = Stamp(version=0, serial=-1)
+_PROBE_STRIDE = 1009
+_PROBE_BITS = {"BF16": 1 << 6, "F16": 1 << 9, "F32": 1 << 22}
+"""The highest bit of the fraction, which changes a weight by up to half and leaves it finite."""
+_PROBE_REQUEST = GenerateRequest(prompt=list(range(10, 18)), max_tokens=2, temperature=0, ignore_eos=True)
+_VERIFIED_AT_ONCE = 64 << 20
+
+
+class Swaps:
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self.obstacle: str | None = "swapping is off"
+        """Why this engine reloads every version, if it does."""
+        self.turn = asyncio.Lock()
+        """Held while the live weights are read or changed."""
+        self._engine = engine
+        self._store = store
+        self._prepared: tuple[str, Stamp, str | None] | None = None
+        self._fingerprints: list[dict[str, str]] = []
+
+    async def prove(self, checkpoint: Checkpoint) -> None:
+        """Before the engine serves: swap a probe in, and compare the result with the engine's own reload.
+
+        Back ends reorder or derive tensors after loading, which a check through our own map would not notice.
+        """
+        outline, reloaded = checkpoint.outline, False
+        try:
+            if outline.config.get("quantization_config") or any(
+                t.dtype not in _PROBE_BITS for t in outline.tensors
+            ):
+                raise CannotSwapError("the checkpoint is quantised, or has integer tensors")
+            reloaded = True  # Even tracing runs the engine's loader, so the weights are restored in any case.
+            await self._engine.order(Order(trace=outline.tensors))
+            await self._probe(checkpoint)
+        except (
+            CannotSwapError,
+            WeightsDivergedError,
+            DiskFullError,
+            LoadFailedError,
+            UnavailableError,
+        ) as error:
+            self.obstacle = str(error)
+        else:
+            self.obstacle = None
+        if reloaded:
+            await self._reload(checkpoint)
+        if self.obstacle:
+            log.warning("this engine will reload each version: %s", self.obstacle)
+        await self.note_reload()
+
+    async def prepare(self, live: Checkpoint, checkpoint: Checkpoint, stamp: Stamp) -> str | None:
+        """Stage a swap on every rank, holding `turn`. Returns why that cannot be, if it cannot."""
+        if self._prepared is None or self._prepared[:2] != (live.digest, stamp):
+            self._prepared = None
+            try:
+                await self._stage(live, checkpoint, stamp)
+                self._prepared = live.digest, stamp, None
+            except CannotSwapError as error:
+                # A reload needs the new files whole, and the old ones too in case it fails.
+                await asyncio.gather(*(asyncio.to_thread(each.fold) for each in (live, checkpoint)))
+                self._prepared = live.digest, stamp, str(error)
+        return self._prepared[2]
+
+    async def confirm(self, stamp: Stamp) -> float:
+        """The seconds for which a swap blocked the slowest rank."""
+        return max(outcome.seconds for outcome in await self._engine.order(Order(confirm=label_of(stamp))))
+
+    async def note_reload(self) -> None:
+        """Without a map, the live weights can only be compared with what they were right after loading."""
+        self._prepared, self._fingerprints = None, []
+        if self.obstacle:
+            with suppress(UnavailableError):
+                self._fingerprints = await self._fingerprint(buffers=False)
+
+    async def verify(self, live: Checkpoint, first: int) -> int | None:
+        """Check some of the live weights from block `first` on, holding `turn`. Returns where to go on."""
+        if self.obstacle:
+            present = await self._fingerprint(buffers=False)
+            self._fingerprints = self._fingerprints or present
+            _same(self._fingerprints, present, "it was after loading")
+            return None
+        async with scratch(self._store) as folder:
+            expected, following = await asyncio.to_thread(_excerpt, live, first, folder / "expected")
+            try:
+                await self._engine.order(Order(compare=expected))
+            except CannotSwapError as error:
+                self.obstacle = str(error)
+                await self.note_reload()
+        return following
+
+    async def _stage(self, live: Checkpoint, checkpoint: Checkpoint, stamp: Stamp) -> None:
+        if self.obstacle:
+            raise CannotSwapError(self.obstacle)
+        if live.outline.tensors != checkpoint.outline.tensors:
+            raise CannotSwapError("its tensors have other types than the served version's")
+        if (edits := await asyncio.to_thread(checkpoint.edits_from, live)) is None:
+            raise CannotSwapError(f"more than {SWAP_SHARE:.0%} of the elements changed")
+        await self._engine.order(Order(stage=Stage(label=label_of(stamp), edits=edits)))
+
+    async def _probe(self, checkpoint: Checkpoint) -> None:
+        async with scratch(self._store) as folder:
+            probe, edits = await asyncio.to_thread(_make_probe, checkpoint, folder)
+            await self._engine.order(Order(stage=Stage(label=label_of(_PROBE), edits=edits)))
+            await self._engine.driver.label(_PROBE)
+            await self.confirm(_PROBE)
+            swapped, swapped_sample = await self._fingerprint(buffers=True), await self._sample()
+            await self._reload(probe)
+            _same(await self._fingerprint(buffers=True), swapped, "the engine's own reload makes it")
+            sample = await self._sample()
+            await self._engine.order(Order(compare=edits))  # The map has to hold after a reload too.
+        close = all(
+            math.isclose(a, b, abs_tol=1e-5)
+            for a, b in zip(sample.logprobs, swapped_sample.logprobs, strict=True)
+        )
+        if sample.tokens != swapped_sample.tokens or not close:
+            raise CannotSwapError("after a swap the engine computes other logits than after its own reload")
+
+    async def _reload(self, checkpoint: Checkpoint) -> None:
+        driver = self._engine.driver
+        await driver.pause()
+        try:
+            await driver.load(checkpoint.path)
+        finally:
+            await driver.resume()
+
+    async def _sample(self) -> Sample:
+        prompt = _PROBE_REQUEST.prompt
+        assert isinstance(prompt, list)
+        return (await self._engine.driver.generate(_PROBE_REQUEST, prompt, secrets.token_hex(8)))[0]
+
+    async def _fingerprint(self, *, buffers: bool) -> list[dict[str, str]]:
+        order = Order(hash="all" if buffers else "parameters")
+        return [outcome.hashes for outcome in await self._engine.order(order)]
+
+
+def _same(expected: list[dict[str, str]], found: list[dict[str, str]], reference: str) -> None:
+    for rank, (wanted, hashes) in enumerate(zip(expected, found, strict=True)):
+        for name in sorted(wanted.keys() | hashes.keys()):
+            if wanted.get(name) != hashes.get(name):
+                raise WeightsDivergedError(f"on rank {rank}, {name} is not what {reference}")
+
+
+def _make_probe(checkpoint: Checkpoint, folder: Path) -> tuple[Checkpoint, Edits]:
+    """The checkpoint with elements changed all over every tensor."""
+    draft, writer = Draft(folder, checkpoint.outline), EditsWriter(folder / "edits", checkpoint.outline)
+    for block, values in checkpoint.values():
+        positions = np.arange(0, block.size, min(_PROBE_STRIDE, max(block.size // 16, 31)))
+        old = values[positions]
+        values[positions] = new = old ^ _PROBE_BITS[block.tensor.dtype]
+        writer.add(block, positions, old, new)
+        draft.append(raw(values))
+    if (edits := writer.finish()) is None:
+        raise CannotSwapError("the model's tensors are too small to probe")
+    return Checkpoint(folder, checkpoint.outline, draft.digest()), edits
+
+
+def _excerpt(checkpoint: Checkpoint, first: int, path: Path) -> tuple[Edits, int | None]:
+    runs: list[Run] = []
+    with path.open("wb") as file:
+        for block, values in checkpoint.values(first):
+            if file.tell() >= _VERIFIED_AT_ONCE:
+                return Edits(file=path, runs=tuple(runs)), block.number
+            runs.append(Run(tensor=block.tensor, count=block.size, offset=file.tell(), first=block.first))
+            file.write(raw(values))
+    return Edits(file=path, runs=tuple(runs)), None

@@ -1,0 +1,91 @@
+"""Where each element of a checkpoint lands in a rank's live tensors, learnt from the engine's own loader.
+
+The loader runs once on tensors without data, with all its writes held back. Each `copy_` that it attempts
+says which part of a checkpoint tensor goes to which part of a fused or sharded parameter.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from enginefleet.api.errors import CannotSwapError
+from enginefleet.weights.outline import TensorSpec
+from enginefleet.weights.tensors import BITS, torch_dtype
+
+
+@dataclass(frozen=True)
+class Piece:
+    source: Tensor
+    """A view, without data, of the checkpoint tensor."""
+    target: Tensor
+    """The live elements that it fills."""
+    memory: Tensor
+    """All of the target's storage, flat, as integers."""
+
+    def locate(self, positions: Tensor) -> tuple[slice | Tensor, Tensor]:
+        """Which of some rising positions in the checkpoint tensor are here, and where in `memory`."""
+        source, target = self.source, self.target
+        first, shift = int(source.storage_offset()), int(target.storage_offset())
+        if source.is_contiguous() and target.is_contiguous():
+            bounds = torch.tensor([first, first + source.numel()], device=positions.device)
+            chosen = slice(*torch.searchsorted(positions, bounds).tolist())
+            return chosen, positions[chosen] + (shift - first)
+        rest, places = positions - first, torch.full_like(positions, shift)
+        inside = rest >= 0
+        for stride, size, step in sorted(
+            zip(source.stride(), source.shape, target.stride(), strict=True), reverse=True
+        ):
+            if size > 1:
+                index = rest.div(stride, rounding_mode="floor")
+                inside &= index < size
+                rest -= index * stride
+                places += index * step
+        inside &= rest == 0
+        return inside, places[inside]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, names: dict[int, str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._names = names
+        self.copies: list[tuple[str, Tensor, Tensor]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.copy_.default and args[1].is_meta:
+            self._record(args[0], args[1])
+        # A write that is not a copy from the checkpoint is dropped. If it mattered, the probe will tell.
+        return args[0] if func._schema.is_mutable else func(*args, **(kwargs or {}))
+
+    def _record(self, target: Tensor, source: Tensor) -> None:
+        name = self._names.get(source.untyped_storage()._cdata)
+        if name is None or target.is_meta:
+            raise CannotSwapError("the engine's loader computes new tensors from the checkpoint's")
+        if source.numel() != target.numel():
+            raise CannotSwapError(f"the engine's loader repeats the elements of {name}")
+        self.copies.append((name, source, target))
+
+
+def trace(model: Any, tensors: Iterable[TensorSpec]) -> dict[str, list[Piece]]:
+    empty = {
+        tensor.name: torch.empty(tensor.shape, dtype=torch_dtype(tensor), device="meta") for tensor in tensors
+    }
+    recorder = _Recorder({tensor.untyped_storage()._cdata: name for name, tensor in empty.items()})
+    try:
+        with recorder:
+            model.load_weights(iter(empty.items()))
+    except CannotSwapError:
+        raise
+    except Exception as error:  # Loaders were not written for this, and may fail in any way.
+        raise CannotSwapError(f"the engine's loader cannot be traced: {error!r}") from error
+    pieces = defaultdict(list)
+    for name, source, target in recorder.copies:
+        memory = torch.empty(0, dtype=BITS[target.itemsize], device=target.device).set_(
+            target.untyped_storage()
+        )
+        pieces[name].append(Piece(source.squeeze(), target.squeeze(), memory))
+    return dict(pieces)

@@ -1,0 +1,55 @@
+"""A worker's end of a weight group. It runs beside the forward pass and never touches the model."""
+
+import threading
+
+import torch
+
+from enginefleet.api.errors import GroupFailedError
+from enginefleet.weights.broadcast import BUCKET_BYTES, Channel, new_buffers
+from enginefleet.weights.store import reporting_full_disk
+from enginefleet_engine.plugin.orders import Receive
+
+_CPU = torch.device("cpu")
+
+
+class Receiver:
+    """One of an engine's `size` ranks. All of them receive every bucket, and take turns to write it out."""
+
+    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+        self._rank = rank
+        self._size = size
+        self._device = device
+        self._reserved = new_buffers(device) if device.type == "cuda" else []
+        self._channel: Channel | None = None
+        self._lock = threading.Lock()
+
+    def leave(self, key: str) -> None:
+        with self._lock:
+            if self._channel and self._channel.epoch.key == key:
+                self._leave()
+
+    def _leave(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.abort()
+
+    def receive(self, order: Receive) -> None:
+        nccl = order.epoch.rendezvous.backend == "nccl"
+        if nccl and not self._reserved:
+            raise GroupFailedError("this engine has no GPU, so the group's backend must be gloo")
+        with self._lock:
+            if self._channel is None or self._channel.epoch.key != order.epoch.key:
+                self._leave()
+                self._channel = Channel(
+                    order.epoch, order.rank_offset + self._rank, order.address, self._device
+                )
+            channel = self._channel
+
+        with reporting_full_disk(), order.file.open("r+b") as file:
+
+            def write(index: int, bucket: torch.Tensor) -> None:
+                if index % self._size == self._rank:
+                    file.seek(order.start + index * BUCKET_BYTES)
+                    file.write(bucket.cpu().numpy().data)
+
+            channel.receive(order.nbytes, self._reserved if nccl else new_buffers(_CPU), write)

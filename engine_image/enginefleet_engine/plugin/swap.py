@@ -1,0 +1,176 @@
+"""Changing a rank's live weights in place: stage on the device while it serves, then write in one go."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from threading import Event, Lock
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from enginefleet.api.errors import CannotSwapError, WeightsDivergedError
+from enginefleet.weights.changes import Values
+from enginefleet.weights.edits import SWAP_SHARE, Edits
+from enginefleet.weights.outline import TensorSpec
+from enginefleet.weights.tensors import BITS, from_values
+from enginefleet_engine.plugin.mapping import Piece, trace
+
+_ALIGNMENT = 8
+_SLOWEST_RANK_SECONDS = 30
+_SLACK_BYTES = 1 << 20
+_HASHED_AT_ONCE = 1 << 24
+
+
+class _Write(NamedTuple):
+    name: str
+    memory: Tensor
+    places: Tensor
+    values: Tensor
+
+
+class Swapper:
+    """`commit` runs in the engine's loop. All else runs on other threads, and on a GPU in a side stream."""
+
+    def __init__(self, model: Any, device: torch.device, *, enabled: bool) -> None:
+        self._model = model
+        self._device = device
+        self._pieces: dict[str, list[Piece]] = {}
+        self._addresses: list[int] = []
+        self._staged: tuple[str, list[_Write]] | None = None
+        self._committed: tuple[str, list[_Write], float] | None = None
+        self._turn = Lock()
+        self._written = Event()
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # A GPU takes 4-byte indices as they are. A CPU would first widen them, during the stall.
+        self._index = torch.int32 if device.type == "cuda" else torch.int64
+        room = sum(each.numel() * (self._index.itemsize + each.itemsize) for each in model.parameters())
+        with torch.inference_mode():
+            size = int(SWAP_SHARE * room) + _SLACK_BYTES if enabled else 0
+            self._arena = torch.empty(size, dtype=torch.uint8, device=device)
+
+    def trace(self, tensors: Iterable[TensorSpec]) -> None:
+        with self._aside():
+            self._pieces = trace(self._model, tensors)
+            self._addresses = self._present_addresses()
+
+    def stage(self, label: str, edits: Edits) -> None:
+        with self._aside():
+            self._staged = None
+            self._check_map()
+            writes, take = [], self._allocator()
+            for tensor, positions, old, new in edits.read():
+                for piece, chosen, places in self._locate(tensor, torch.from_numpy(positions)):
+                    # The cheap check of every update: what is about to be replaced is what the files say.
+                    _expect(
+                        tensor.name, piece.memory.gather(0, places), self._as_live(old, tensor, piece)[chosen]
+                    )
+                    index = self._index if len(piece.memory) < 2**31 else torch.int64
+                    values = self._as_live(new, tensor, piece)[chosen]
+                    writes.append(
+                        _Write(tensor.name, piece.memory, take(places, index), take(values, values.dtype))
+                    )
+        self._written.clear()
+        self._staged = label, writes
+
+    def commit(self, label: str) -> None:
+        """Write what is staged under this label, if anything. No forward pass may be running."""
+        staged = self._staged
+        if staged is None or staged[0] != label:
+            return
+        began, self._staged = time.perf_counter(), None
+        with torch.inference_mode():
+            if self._device.type == "cpu":
+                for _, memory, places, values in staged[1]:
+                    memory.scatter_(0, places, values)  # The fastest of torch's and numpy's ways.
+            else:
+                for _, memory, places, values in staged[1]:
+                    memory.index_put_((places,), values)
+                torch.cuda.current_stream(self._device).synchronize()
+        self._committed = label, staged[1], time.perf_counter() - began
+        self._written.set()
+
+    def confirm(self, label: str) -> float:
+        """Read a sample of a commit back. Returns the seconds for which it blocked the engine's loop."""
+        # SGLang answers as soon as its first rank has the label.
+        self._written.wait(_SLOWEST_RANK_SECONDS)
+        with self._aside():
+            if self._committed is None or self._committed[0] != label:
+                raise WeightsDivergedError("the engine took the new version's label without its weights")
+            for name, memory, places, values in self._committed[1]:
+                _expect(name, memory[places[::64]], values[::64])
+            return self._committed[2]
+
+    def compare(self, expected: Edits) -> None:
+        """Check the live weights against these "new" values."""
+        with self._aside():
+            self._check_map()
+            for tensor, positions, _, new in expected.read():
+                for piece, chosen, places in self._locate(tensor, torch.from_numpy(positions)):
+                    _expect(
+                        tensor.name, piece.memory.gather(0, places), self._as_live(new, tensor, piece)[chosen]
+                    )
+
+    def fingerprint(self, *, buffers: bool) -> dict[str, str]:
+        with self._aside():
+            named = dict(self._model.named_parameters()) | (
+                dict(self._model.named_buffers()) if buffers else {}
+            )
+            return {name: _hash(tensor) for name, tensor in named.items()}
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        stream = self._stream
+        with self._turn, torch.inference_mode(), torch.cuda.stream(stream) if stream else nullcontext():
+            yield
+            if stream:
+                stream.synchronize()
+
+    def _present_addresses(self) -> list[int]:
+        return [parameter.data_ptr() for parameter in self._model.parameters()]
+
+    def _check_map(self) -> None:
+        if self._addresses != self._present_addresses():
+            self._pieces, self._committed = {}, None  # Or they would keep the old tensors' memory.
+            raise CannotSwapError("the engine's own reload moves its tensors")
+
+    def _locate(
+        self, tensor: TensorSpec, positions: Tensor
+    ) -> Iterator[tuple[Piece, slice | Tensor, Tensor]]:
+        positions = positions.to(self._device)
+        for piece in self._pieces.get(tensor.name, ()):
+            chosen, places = piece.locate(positions)
+            if len(places):
+                yield piece, chosen, places
+
+    def _as_live(self, values: Values, tensor: TensorSpec, piece: Piece) -> Tensor:
+        cast = from_values(values, tensor).to(self._device).to(piece.target.dtype)
+        return cast.view(BITS[cast.itemsize])
+
+    def _allocator(self) -> Callable[[Tensor, torch.dtype], Tensor]:
+        used = 0
+
+        def take(source: Tensor, dtype: torch.dtype) -> Tensor:
+            nonlocal used
+            start, end = used, used + len(source) * dtype.itemsize
+            if end > len(self._arena):
+                raise CannotSwapError(
+                    f"the changes need more than a rank's reserve of {len(self._arena)} bytes"
+                )
+            used = end + -end % _ALIGNMENT
+            return self._arena[start:end].view(dtype).copy_(source)
+
+        return take
+
+
+def _expect(name: str, live: Tensor, expected: Tensor) -> None:
+    if not torch.equal(live, expected):
+        raise WeightsDivergedError(f"the live values of {name} are not those of the checkpoint")
+
+
+def _hash(tensor: Tensor) -> str:
+    hasher = xxhash.xxh3_128()
+    for chunk in tensor.detach().reshape(-1).split(_HASHED_AT_ONCE):
+        hasher.update(chunk.cpu().contiguous().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

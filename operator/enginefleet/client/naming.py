@@ -1,0 +1,113 @@
+"""From a trainer's tensors to the served checkpoint's: other names, fused experts, tied heads, bad shapes."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from enginefleet.api.errors import InvalidWeightsError
+from enginefleet.weights.outline import OUTPUT_HEAD, Outline, TensorSpec
+from enginefleet.weights.tensors import torch_dtype
+
+Pairs = Iterable[tuple[str, torch.Tensor]]
+Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Pairs
+Convert = Callable[[str, torch.Tensor], Pairs]
+
+_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+
+
+class Match(NamedTuple):
+    given: str
+    spec: TensorSpec
+    tensor: torch.Tensor
+
+
+def pairs_of(weights: Weights) -> Pairs:
+    if isinstance(weights, torch.nn.Module):
+        return weights.state_dict().items()
+    if isinstance(weights, str | bytes | torch.Tensor) or not isinstance(weights, Iterable):
+        raise InvalidWeightsError(
+            f"expected a module, a state dict or (name, tensor) pairs, not {type(weights)}"
+        )
+    return weights.items() if isinstance(weights, Mapping) else weights
+
+
+def match(pairs: Pairs, outline: Outline, convert: Convert | None = None) -> Iterator[Match]:
+    """Each of the outline's tensors exactly once, as the pairs come. Raises at the end if one is missing."""
+    specs = {spec.name: spec for spec in outline.tensors}
+    embedding = next((name for name in specs if name.endswith(_EMBEDDINGS)), None)
+    tied = embedding and (OUTPUT_HEAD not in specs or outline.config.get("tie_word_embeddings"))
+    seen: set[str] = set()
+    twins: list[torch.Tensor] = []
+    for given, name, tensor in _renamed(pairs, specs, convert):
+        if name in seen:
+            raise InvalidWeightsError(f"tensor {name} is given twice")
+        seen.add(name)
+        if tied and name in (embedding, OUTPUT_HEAD):
+            twins.append(tensor)
+            if len(twins) == 2 and not _are_equal(*twins):
+                raise InvalidWeightsError(
+                    f"{OUTPUT_HEAD} differs from {embedding}, but the served model ties them"
+                )
+            names = [each for each in (name, OUTPUT_HEAD) if name == embedding and each in specs]
+        elif name in specs:
+            names = [name]
+        else:
+            raise InvalidWeightsError(f"tensor {given} is not in the served checkpoint{_why(outline)}")
+        for each in names:
+            _check(specs[each], tensor, outline)
+            yield Match(given, specs[each], tensor.detach())
+    if missing := sorted(specs.keys() - seen - ({OUTPUT_HEAD} if tied else set())):
+        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise InvalidWeightsError(f"the weights lack tensor {missing[0]}{others}{_why(outline)}")
+
+
+def _renamed(
+    pairs: Pairs, known: Mapping[str, object], convert: Convert | None
+) -> Iterator[tuple[str, str, torch.Tensor]]:
+    for given, whole in pairs:
+        for name, tensor in convert(given, whole) if convert else [(given, whole)]:
+            # What torch.compile, activation checkpointing and DistributedDataParallel do to names.
+            for wrapper in _WRAPPERS:
+                name = name.replace(wrapper, "")
+            name = name if name in known else name.removeprefix("module.")
+            fused = _FUSED_EXPERTS.fullmatch(name)
+            if fused is None or name in known or tensor.ndim != 3:
+                yield given, name, tensor
+                continue
+            # transformers holds a layer's experts in one tensor, and saves them one by one.
+            parts = ("gate_proj", "up_proj") if fused[2] == "gate_up_proj" else ("down_proj",)
+            for number, expert in enumerate(tensor):
+                for part, piece in zip(parts, expert.chunk(len(parts)), strict=True):
+                    yield given, f"{fused[1]}.{number}.{part}.weight", piece
+
+
+def _check(spec: TensorSpec, tensor: torch.Tensor, outline: Outline) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+        hint = "for a lazy stream of sharded tensors, pass process_group"
+        raise InvalidWeightsError(f"{spec.name} is not a whole tensor with data; {hint}")
+    if tuple(tensor.shape) != spec.shape:
+        raise InvalidWeightsError(
+            f"tensor {spec.name} has shape {list(tensor.shape)}, not {list(spec.shape)}{_why(outline)}"
+        )
+    stored = torch_dtype(spec)
+    if tensor.dtype != stored and not all(
+        each.is_floating_point and each.itemsize > 1 for each in (tensor.dtype, stored)
+    ):
+        raise InvalidWeightsError(
+            f"tensor {spec.name} is {tensor.dtype}, but the checkpoint stores it as {stored}{_why(outline)}"
+        )
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and (
+        first.data_ptr() == second.data_ptr() or torch.equal(first, second)
+    )
+
+
+def _why(outline: Outline) -> str:
+    quantised = outline.config.get("quantization_config")
+    return "; the fleet serves quantised weights, so publish them in that form" if quantised else ""

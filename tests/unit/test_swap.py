@@ -1,0 +1,101 @@
+"""The plug-in's swap, against a loader that fuses, shards and transposes as the engines' loaders do."""
+
+import threading
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from enginefleet.api.errors import CannotSwapError, WeightsDivergedError
+from enginefleet.weights.checkpoint import Checkpoint
+from enginefleet.weights.folder import WEIGHTS_FILE, read_file
+from enginefleet.weights.store import Draft
+from enginefleet_engine.plugin.swap import Swapper
+from tests.support.devices import DEVICES
+
+
+class SecondRank(torch.nn.Module):
+    def __init__(self, weights, device):
+        super().__init__()
+        self.fused = torch.nn.Parameter(
+            torch.zeros(64, 48, dtype=torch.bfloat16, device=device), requires_grad=False
+        )
+        self.columns = torch.nn.Parameter(torch.zeros(2, 24, 64, device=device), requires_grad=False)
+        self.load_weights(weights.items())
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            if name in ("q", "k"):
+                self.fused.data.narrow(0, 32 * (name == "k"), 32).copy_(tensor.narrow(0, 32, 32))
+            elif name == "o":
+                self.columns.data[1].copy_(tensor[:, 24:].t())
+
+
+def checkpoint(folder, weights):
+    folder.mkdir()
+    save_file(weights, folder.with_suffix(".source"))
+    source = read_file(folder.with_suffix(".source"))
+    draft = Draft(folder, source.outline)
+    for chunk in source.data():
+        draft.append(chunk)
+    return Checkpoint(folder, source.outline, draft.digest())
+
+
+@pytest.fixture(params=DEVICES)
+def setting(request, tmp_path):
+    torch.manual_seed(0)
+    old = {name: torch.randn(64, 48).bfloat16() for name in ("q", "k", "o", "unused")}
+    new = {name: torch.where(torch.rand(64, 48) < 0.03, -tensor, tensor) for name, tensor in old.items()}
+    before, model = checkpoint(tmp_path / "old", old), SecondRank(old, request.param)
+    swapper = Swapper(model, model.fused.device, enabled=True)
+    swapper.trace(before.outline.tensors)
+    return (
+        model,
+        swapper,
+        checkpoint(tmp_path / "new", new).edits_from(before),
+        SecondRank(new, request.param),
+    )
+
+
+def same(first, second):
+    return all(map(torch.equal, first.parameters(), second.parameters()))
+
+
+def test_a_swap_equals_a_reload_and_keeps_every_address(setting):
+    model, swapper, edits, reloaded = setting
+    addresses, untouched = [each.data_ptr() for each in model.parameters()], swapper.fingerprint(buffers=True)
+    swapper.stage("2:1", edits)
+    swapper.commit("another label")
+    assert swapper.fingerprint(buffers=True) == untouched
+    threading.Timer(0.2, swapper.commit, ["2:1"]).start()  # This rank is behind the one that answered.
+    assert swapper.confirm("2:1") > 0
+    with pytest.raises(WeightsDivergedError, match="without its weights"):
+        swapper.confirm("3:2")
+    assert same(model, reloaded)
+    assert [each.data_ptr() for each in model.parameters()] == addresses
+    swapper.compare(edits)
+
+
+def test_live_weights_that_are_not_the_base_are_noticed(setting):
+    model, swapper, edits, _ = setting
+    with pytest.raises(WeightsDivergedError):
+        swapper.compare(edits)
+    model.columns.data.zero_()
+    with pytest.raises(WeightsDivergedError, match="live values of o"):
+        swapper.stage("2:1", edits)
+
+
+def test_what_cannot_be_swapped_is_said_so(setting, tmp_path):
+    model, swapper, edits, _ = setting
+    unreserved = Swapper(model, model.fused.device, enabled=False)
+    unreserved.trace(read_file(tmp_path / "old" / WEIGHTS_FILE).outline.tensors)
+    with pytest.raises(CannotSwapError, match="reserve"):
+        unreserved.stage("2:1", edits)
+
+    model.fused.data = model.fused.data.clone()
+    with pytest.raises(CannotSwapError, match="moves its tensors"):
+        swapper.stage("2:1", edits)
+
+    model.load_weights = lambda weights: [model.fused.data.copy_(tensor * 2) for _, tensor in weights]
+    with pytest.raises(CannotSwapError, match="computes new tensors"):
+        swapper.trace(read_file(tmp_path / "old" / WEIGHTS_FILE).outline.tensors)
