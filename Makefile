@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' requirements.lock)
 
-.PHONY: demo test test-slow lint generate lock
+.PHONY: demo test test-slow bench lint generate lock
 
 ## Serve a model from two real engines and train it live. ENGINE=sglang picks the other; KEEP=1 leaves it running.
 demo: .venv/.complete
@@ -15,6 +15,11 @@ test: lint
 ## The long cases on real engines.
 test-slow: .venv/.complete
 	$(BIN)/pytest -m slow $(ARGS)
+
+## One benchmark: NAME=stall, patch, publish, fanout or gpu-swap. Its last line is JSON.
+bench: .venv/.complete
+	@test -n "$(NAME)" || { echo "Say which: make bench NAME=stall (or patch, publish, fanout, gpu-swap)"; exit 2; }
+	@HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/python -m benchmarks.$(subst -,_,$(NAME)) $(ARGS)
 
 lint: .venv/.complete
 	$(BIN)/ruff check

@@ -1,0 +1,79 @@
+"""A fleet to measure, links of a given speed, and the last line."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from enginefleet import Fleet
+from enginefleet.local import cluster as local
+from enginefleet.local.home import Home
+from tests.support.cluster import Cluster, resource
+
+_ISOLATED = "ENGINEFLEET_BENCHMARK_MODEL"
+
+
+def timed(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def require(holds, complaint):
+    if not holds:
+        sys.exit(f"wrong result: {complaint}")
+
+
+def report(name, ratio, **figures):
+    print(json.dumps({"name": name, "ratio": ratio and round(ratio, 2), **figures}))
+
+
+@contextmanager
+def running_fleet(engine, folder, replicas):
+    with tempfile.TemporaryDirectory(prefix="enginefleet-bench-") as state:
+        home = Home(Path(state) / "cluster", Home.default().cache)
+        local.up(home)
+        try:
+            cluster = Cluster(home, "default")
+            model = {"source": f"file://{folder}", "dtype": "bfloat16", "maxModelLen": 2048}
+            spec = {
+                "model": model,
+                "engine": {"type": engine},
+                "bundle": {"device": "cpu"},
+                "sync": {"verifySeconds": 86400},
+            }
+            cluster.apply(resource("EngineFleet", "policy", replicas=replicas, **spec))
+            cluster.wait("fleet", "policy", "Ready", seconds=900)
+            address = cluster.get("service", "policy-gateway")["spec"]
+            url = f"http://{address['clusterIP']}:{address['ports'][0]['port']}"
+            with Fleet(url, token=cluster.token("admin")) as fleet:
+                yield cluster, fleet
+        finally:
+            local.down(home)
+
+
+def isolate(prepare):
+    """Run this benchmark again in a network namespace of its own. `prepare` downloads a folder first."""
+    if _ISOLATED not in os.environ:
+        environment = os.environ | {_ISOLATED: str(prepare()), "HF_HUB_OFFLINE": "1"}
+        os.execvpe("unshare", ["unshare", "--map-root-user", "--net", *sys.orig_argv], environment)
+    _run("ip link set lo up")
+    return Path(os.environ[_ISOLATED])
+
+
+def shape(addresses, megabits):
+    """Give each address an uplink of its own. Everything else shares one more."""
+    _run("tc qdisc replace dev lo root handle 1: htb default 1")
+    for number, address in enumerate([None, *addresses], 1):
+        bucket = f"rate {megabits}mbit burst 256k cburst 256k quantum 65536"
+        _run(f"tc class add dev lo parent 1: classid 1:{number:x} htb {bucket}")
+        if address:
+            _run(f"tc filter add dev lo parent 1: protocol ip u32 match ip src {address} flowid 1:{number:x}")
+
+
+def _run(command):
+    subprocess.run(command.split(), check=True, env={"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"})
