@@ -4,14 +4,7 @@ from enginefleet.api import names
 from enginefleet.api.agent import DRAIN_SECONDS, EngineConfig
 from enginefleet.api.base import Json, Model
 from enginefleet.api.fleet import Bundle, EngineFleet, Images, Volume
-from enginefleet.controller.render.parts import (
-    COMMON_ENV,
-    STAGING_PATH,
-    TOKENS_MOUNT,
-    metadata,
-    probes,
-    tokens_volume,
-)
+from enginefleet.controller.render.agent import STAGING_PATH, agent_container, agent_pod
 
 GPU_RESOURCE = "nvidia.com/gpu"
 
@@ -38,65 +31,37 @@ def choose_images(fleet: EngineFleet, prefix: str, tag: str) -> Images:
 
 def engine_pod(fleet: EngineFleet, images: Images, index: int) -> Json:
     spec, stem = fleet.spec, names.Names(fleet.metadata.name).stem
-    labels = {
-        names.FLEET_LABEL: stem,
-        names.AGENT_LABEL: stem,
-        names.ENGINE_LABEL: str(index),
-        names.NODE_RANK_LABEL: "0",
-    }
     models = {f"model-{number}": volume for number, volume in enumerate(spec.model.volumes)}
-    container = {
-        "name": "engine",
-        "image": images.engine,
-        "command": ["python3", "-m", "enginefleet_engine.agent"],
-        "env": [
-            *COMMON_ENV,
+    container = agent_container(
+        name="engine",
+        image=images.engine,
+        env=[
             {"name": names.ENGINE_ENV, "value": _config(fleet).model_dump_json(exclude_none=True)},
             {"name": names.STAGING_ENV, "value": STAGING_PATH},
         ],
-        "ports": [{"name": "agent", "containerPort": names.AGENT_PORT}],
-        "resources": _resources(spec.bundle),
-        "volumeMounts": [
-            TOKENS_MOUNT,
-            {"name": "staging", "mountPath": STAGING_PATH},
+        resources=_resources(spec.bundle),
+        mounts=[
             {"name": "shm", "mountPath": "/dev/shm"},
             *({"name": name, "mountPath": volume.path, "readOnly": True} for name, volume in models.items()),
         ],
-        "securityContext": {"allowPrivilegeEscalation": False},
-        # A restarted agent checks the checkpoints on its disk before it listens.
-        **probes(names.AGENT_PORT, startup_seconds=1800),
-    }
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        # A name of its own lets the replacement start while a pod on a lost node is still terminating.
-        "metadata": metadata(
-            fleet,
-            labels,
-            generateName=f"{stem}-engine-{index}-",
-            annotations={names.TEMPLATE_ANNOTATION: images.template},
-        ),
-        "spec": {
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,  # A Service named vllm would set VLLM_PORT, which vLLM reads.
-            "terminationGracePeriodSeconds": DRAIN_SECONDS + 15,
-            "containers": [container],
-            "tolerations": (
-                [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
-                if spec.bundle.device == "gpu"
-                else []
-            ),
-            "volumes": [
-                tokens_volume(fleet, "internal"),
-                {"name": "staging", "emptyDir": {}},
-                {
-                    "name": "shm",
-                    "emptyDir": {"medium": "Memory"},
-                },  # The default 64 MiB is too small for NCCL.
-                *({"name": name, **_volume_source(volume)} for name, volume in models.items()),
-            ],
-        },
-    }
+        securityContext={"allowPrivilegeEscalation": False},
+    )
+    on_gpu_nodes = {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
+    return agent_pod(
+        fleet,
+        container,
+        role=f"engine-{index}",
+        labels={names.FLEET_LABEL: stem, names.ENGINE_LABEL: str(index), names.NODE_RANK_LABEL: "0"},
+        template=images.template,
+        volumes=[
+            {"name": "staging", "emptyDir": {}},
+            # The default 64 MiB is too small for NCCL.
+            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+            *({"name": name, **_volume_source(volume)} for name, volume in models.items()),
+        ],
+        terminationGracePeriodSeconds=DRAIN_SECONDS + 15,
+        tolerations=[on_gpu_nodes] if spec.bundle.device == "gpu" else [],
+    )
 
 
 def _config(fleet: EngineFleet) -> EngineConfig:

@@ -6,7 +6,6 @@ from enginefleet.api.fleet import EngineFleet
 
 _TOKENS_PATH = "/var/run/enginefleet/tokens"
 
-STAGING_PATH = "/var/lib/enginefleet"
 TOKENS_MOUNT = {"name": "tokens", "mountPath": _TOKENS_PATH, "readOnly": True}
 COMMON_ENV = (
     {"name": names.POD_IP_ENV, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
