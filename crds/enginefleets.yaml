@@ -721,6 +721,27 @@ spec:
                           and `containers`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                  replicas:
+                    description: The number of gateway pods. Each client address keeps to one of them.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    format: int64
+                    default: 1
+                  maxActive:
+                    description: The most samples that one engine gets at once. Set it to the engine's largest batch.
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
+                    format: int64
+                    default: 256
+                  maxWaiting:
+                    description: The most requests that wait for an engine in one gateway pod.
+                    maximum: 1048576
+                    minimum: 1
+                    type: integer
+                    format: int64
+                    default: 16384
                   service:
                     type: object
                     description: How the gateway is reached.
@@ -769,6 +790,9 @@ spec:
                         maxProperties: 64
                         type: object
                 default:
+                  replicas: 1
+                  maxActive: 256
+                  maxWaiting: 16384
                   service:
                     type: ClusterIP
           status:

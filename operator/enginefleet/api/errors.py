@@ -22,6 +22,8 @@ class FleetError(Exception):
     """The base of all errors."""
 
     status: ClassVar[int] = 500
+    retry_after: float | None = None
+    """The seconds to wait before asking again."""
 
     @classmethod
     def code(cls) -> str:
@@ -66,8 +68,27 @@ class TooLargeError(FleetError):
     status = 413
 
 
+class UnsupportedError(FleetError):
+    """The fleet's engine or model cannot do what a field of the request asks for."""
+
+    status = 400
+
+
+class DuplicateRequestError(FleetError):
+    """A pending request has the same id."""
+
+    status = 409
+
+
+class OverloadedError(FleetError):
+    """The gateway's waiting pool is full."""
+
+    status = 429
+    retry_after = 1
+
+
 class GenerationAbortedError(FleetError):
-    """A rewind, or an update with `inFlight: abort`, ended the request."""
+    """An abort, a rewind, or an update that the request could not outlast ended it."""
 
     status = 410
 
@@ -187,7 +208,7 @@ class PublishRefusedError(FleetError):
 
 
 class VersionConflictError(FleetError):
-    """The version does not go forward, and no rewind was asked for."""
+    """A publish does not go forward and is no rewind, or a request demands a version that is past."""
 
     status = 409
 

@@ -92,6 +92,12 @@ class Placed(Model):
 
 
 class GatewaySpec(Placed):
+    replicas: int = Field(1, ge=1, le=64)
+    """The number of gateway pods. Each client address keeps to one of them."""
+    max_active: int = Field(256, ge=1, le=65536)
+    """The most samples that one engine gets at once. Set it to the engine's largest batch."""
+    max_waiting: int = Field(16384, ge=1, le=2**20)
+    """The most requests that wait for an engine in one gateway pod."""
     service: Service = Service()
     """How the gateway is reached."""
     ingress: Ingress | None = None

@@ -14,15 +14,14 @@ from yarl import URL
 from enginefleet.api.base import MAX_INT64, describe
 from enginefleet.api.errors import InvalidRequestError, UnavailableError
 from enginefleet.api.generation import (
-    DEFAULT_TIMEOUT_SECONDS,
     GENERATE_PATH,
-    TIMEOUT_HEADER,
     Experience,
     GenerateReply,
     GenerateRequest,
     Sample,
 )
 from enginefleet.api.publishing import FLEET_PATH, VERIFY_PATH, FleetInfo, Published, Verification
+from enginefleet.api.scheduling import DEFAULT_TIMEOUT_SECONDS, TIMEOUT_HEADER
 from enginefleet.client.announcing import Announcer
 from enginefleet.transport.calls import ConnectionLost, Peer, limit, new_session
 from enginefleet.transport.waiting import together

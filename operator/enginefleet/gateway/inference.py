@@ -9,13 +9,12 @@ from aiohttp import web
 from enginefleet.api import errors
 from enginefleet.api.agent import MIN_SERIAL_HEADER
 from enginefleet.api.generation import (
-    DEFAULT_TIMEOUT_SECONDS,
     GENERATE_PATH,
     NATIVE_PATHS,
     OPENAI_PATHS,
-    TIMEOUT_HEADER,
 )
 from enginefleet.api.publishing import FLEET_PATH, FleetInfo
+from enginefleet.api.scheduling import DEFAULT_TIMEOUT_SECONDS, TIMEOUT_HEADER
 from enginefleet.gateway.external import External
 from enginefleet.gateway.stock.facts import describe
 from enginefleet.gateway.view import View

@@ -94,7 +94,8 @@ def application(authorize: Callable[[web.Request], None], ready: Callable[[], bo
 
 async def _report(request: web.Request, error: errors.FleetError) -> web.StreamResponse:
     if not has_replied(request):
-        return web.json_response(error.to_json(), status=error.status)
+        headers = {"Retry-After": f"{error.retry_after:.0f}"} if error.retry_after else None
+        return web.json_response(error.to_json(), status=error.status, headers=headers)
     stream = request[_STREAM]
     with suppress(ConnectionError):
         await stream.write(b"data: " + msgspec.json.encode(error.to_json()) + b"\n\n")
