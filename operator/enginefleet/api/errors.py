@@ -111,6 +111,28 @@ class EngineFailedError(FleetError):
     status = 502
 
 
+class BadReplyError(FleetError):
+    """A reply, or what a fallback returned, does not fit the request."""
+
+    status = 502
+
+
+class ForeignReplyError(FleetError):
+    """A reply has another client's tag or another request's id. A proxy on the way mixes replies up."""
+
+    status = 502
+
+
+class TemplateError(FleetError):
+    """The chat template renders a conversation so that the assistant's tokens cannot be told exactly."""
+
+    status = 422
+
+
+class IncompleteError(FleetError):
+    """Some prompts of a client's call lack samples. It is raised as its first cause's type too."""
+
+
 class UnsupportedEngineError(FleetError):
     """The image holds an engine version that this release cannot drive."""
 

@@ -1,6 +1,5 @@
 """Token-in, token-out generation."""
 
-from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
@@ -137,18 +136,3 @@ class Sample(Model):
 class GenerateReply(Model):
     prompt: list[int]
     samples: list[Sample]
-
-
-@dataclass(frozen=True)
-class Experience:
-    """One sample. `tokens` holds the prompt and the reply; the other lists have one entry per new token."""
-
-    tokens: list[int]
-    prompt_length: int
-    logprobs: list[float]
-    """Of the model's own distribution, before temperature, top-k and top-p."""
-    action_mask: list[int]
-    versions: list[int]
-    serials: list[int]
-    text: str
-    finish_reason: FinishReason

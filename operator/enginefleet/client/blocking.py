@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from enginefleet.api.errors import InvalidRequestError
-from enginefleet.api.generation import Experience
 from enginefleet.api.publishing import Published
 from enginefleet.api.scheduling import DEFAULT_TIMEOUT_SECONDS
+from enginefleet.client.experience import Experience
 from enginefleet.client.fleet import AsyncFleet, Prompt, Publishing, Sampling, Source
 from enginefleet.transport.waiting import cancel
 

@@ -15,14 +15,13 @@ from enginefleet.api.base import MAX_INT64, describe
 from enginefleet.api.errors import InvalidRequestError, UnavailableError
 from enginefleet.api.generation import (
     GENERATE_PATH,
-    Experience,
     GenerateReply,
     GenerateRequest,
-    Sample,
 )
 from enginefleet.api.publishing import FLEET_PATH, VERIFY_PATH, FleetInfo, Published, Verification
 from enginefleet.api.scheduling import DEFAULT_TIMEOUT_SECONDS, TIMEOUT_HEADER
 from enginefleet.client.announcing import Announcer
+from enginefleet.client.experience import Experience, from_sample
 from enginefleet.transport.calls import ConnectionLost, Peer, limit, new_session
 from enginefleet.transport.waiting import together
 
@@ -263,7 +262,7 @@ class AsyncFleet:
                         headers={TIMEOUT_HEADER: f"{left:.3f}"},
                         timeout=limit(left + 5),
                     )
-                    return [_experience(reply.prompt, sample) for sample in reply.samples]
+                    return [from_sample(reply.prompt, sample) for sample in reply.samples]
                 except ConnectionLost as error:
                     # Generating changes nothing, so it is safe to ask the gateway's replacement.
                     now = time.monotonic()
@@ -276,16 +275,3 @@ class AsyncFleet:
 def _plain(prompt: Prompt) -> object:
     """Token ids may come as a tensor or an array."""
     return prompt.tolist() if hasattr(prompt, "tolist") else prompt
-
-
-def _experience(prompt: list[int], sample: Sample) -> Experience:
-    return Experience(
-        tokens=prompt + sample.tokens,
-        prompt_length=len(prompt),
-        logprobs=sample.logprobs,
-        action_mask=[1] * len(sample.tokens),
-        versions=[span.version for span in sample.spans for _ in range(span.length)],
-        serials=[span.serial for span in sample.spans for _ in range(span.length)],
-        text=sample.text,
-        finish_reason=sample.finish_reason,
-    )

@@ -64,7 +64,7 @@ class Peer:
                 method, self.url + path, headers=headers, allow_redirects=False, **options
             ) as response:
                 if response.status >= 300:
-                    raise self._error(response.status, await response.read())
+                    raise error_in(self.url, response.status, await response.read())
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ConnectionLost(f"no answer from {self.url}: {str(error) or 'timed out'}") from error
@@ -76,11 +76,13 @@ class Peer:
         async with self.open(method, path, data=data, **options) as response:
             return reply.model_validate_json(await response.read())
 
-    def _error(self, status: int, body: bytes) -> FleetError:
-        try:
-            error = msgspec.json.decode(body)["error"]
-            return Failure(reason=error["code"], message=error["message"]).to_error()
-        except (ValueError, LookupError, TypeError):
-            # Not one of ours: an ingress with nothing behind it, or a wrong URL.
-            kind = ConnectionLost if status in (502, 503, 504) else FleetError
-            return kind(f"{self.url} answered {status}: {body[:200].decode(errors='replace')}")
+
+def error_in(url: str, status: int, body: bytes) -> FleetError:
+    """The error that a failed reply stands for."""
+    try:
+        error = msgspec.json.decode(body)["error"]
+        return Failure(reason=error["code"], message=error["message"]).to_error()
+    except (ValueError, LookupError, TypeError):
+        # Not one of ours: an ingress with nothing behind it, or a wrong URL.
+        kind = ConnectionLost if status in (502, 503, 504) else FleetError
+        return kind(f"{url} answered {status}: {body[:200].decode(errors='replace')}")

@@ -1,0 +1,117 @@
+"""A sample, as a trainer needs it."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from enginefleet.api.errors import BadReplyError
+from enginefleet.api.generation import Array, Sample
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+NO_VERSION = -1
+"""The version and serial of tokens that the fleet did not make."""
+
+Finish = Literal["stop", "length", "overlong"]
+
+
+@dataclass(frozen=True)
+class Experience:
+    """One sample. `tokens` holds the prompt and the reply; the other lists have one entry per new token."""
+
+    tokens: list[int]
+    prompt_length: int
+    logprobs: list[float] | None
+    """Of the model's own distribution, before temperature, top-k and top-p. None if the maker gave none."""
+    action_mask: list[int]
+    versions: list[int]
+    serials: list[int]
+    text: str
+    finish_reason: Finish
+    """`overlong` marks a placeholder for a prompt over `max_prompt_tokens`."""
+    resumed_at: list[int] = field(default_factory=list)
+    """The numbers of new tokens after which another engine took over, and computed its KV cache anew."""
+    fallback: bool = False
+    """Whether the local fallback made it."""
+    top_logprobs: list[dict[int, float]] | None = None
+    logits: "NDArray[np.float32] | None" = field(default=None, compare=False)
+    routed_experts: "NDArray[np.int32] | None" = field(default=None, compare=False)
+    """All tokens but the last, by layers, by chosen experts."""
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.prompt_length]
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    @classmethod
+    def of(
+        cls,
+        prompt: Sequence[int],
+        reply: Sequence[int],
+        *,
+        logprobs: Sequence[float] | None = None,
+        text: str = "",
+        finish_reason: Finish = "stop",
+        version: int = NO_VERSION,
+    ) -> Self:
+        """A sample that was made elsewhere, as by a fallback."""
+        if logprobs is not None and len(logprobs) != len(reply):
+            raise BadReplyError(f"{len(reply)} new tokens have {len(logprobs)} logprobs")
+        return cls(
+            tokens=[*map(int, prompt), *map(int, reply)],
+            prompt_length=len(prompt),
+            logprobs=None if logprobs is None else list(map(float, logprobs)),
+            action_mask=[1] * len(reply),
+            versions=[version] * len(reply),
+            serials=[NO_VERSION] * len(reply),
+            text=text,
+            finish_reason=finish_reason,
+        )
+
+
+def placeholder(prompt: list[int], cap: int) -> Experience:
+    """It keeps its group's size, and adds nothing to a loss."""
+    return Experience(prompt[: cap + 1], cap, [0.0], [0], [NO_VERSION], [NO_VERSION], "", "overlong")
+
+
+def from_sample(prompt: list[int], sample: Sample) -> Experience:
+    length = len(sample.tokens)
+    versions: list[int] = []
+    serials: list[int] = []
+    for span in sample.spans:
+        versions += [span.version] * span.length
+        serials += [span.serial] * span.length
+    if len(versions) != length or len(sample.logprobs) not in (0, length):
+        raise BadReplyError(
+            f"{length} new tokens have {len(sample.logprobs)} logprobs and {len(versions)} versions"
+        )
+    return Experience(
+        tokens=prompt + sample.tokens,
+        prompt_length=len(prompt),
+        logprobs=sample.logprobs if len(sample.logprobs) == length else None,
+        action_mask=[1] * length,
+        versions=versions,
+        serials=serials,
+        text=sample.text,
+        finish_reason=sample.finish_reason,
+        resumed_at=sample.resumed_at,
+        top_logprobs=sample.top_logprobs,
+        logits=_unpacked(sample.logits) if sample.logits else None,
+        routed_experts=_unpacked(sample.routed_experts) if sample.routed_experts else None,
+    )
+
+
+def _unpacked(array: Array) -> "NDArray[Any]":
+    import numpy as np
+
+    try:
+        data = bytearray(base64.b64decode(array.data))  # torch takes only arrays that can be written to.
+        return np.frombuffer(data, np.dtype(array.dtype).newbyteorder("<")).reshape(array.shape)
+    except ValueError as error:
+        raise BadReplyError(f"an array of shape {array.shape} is damaged: {error}") from error
