@@ -2,7 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' requirements.lock)
 
-.PHONY: demo test test-slow bench lint generate lock
+TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+BUILDER ?= docker
+ENGINES ?= vllm sglang trtllm
+PYTHON_BASE ?= docker.io/library/python:3.11-slim
+vllm_BASE ?= docker.io/vllm/vllm-openai:v0.36.0
+sglang_BASE ?= docker.io/lmsysorg/sglang:v1.0.1
+trtllm_BASE ?= nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc29
+
+.PHONY: demo test test-slow bench lint generate lock images
 
 ## Serve a model from two real engines and train it live. ENGINE=sglang picks the other; KEEP=1 leaves it running.
 demo: .venv/.complete
@@ -27,7 +35,17 @@ lint: .venv/.complete
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-## Write crds/ and the field tables in docs/ from the models.
+## Build and push PREFIX/operator:TAG and one image for each of ENGINES. BUILDER is docker, podman or buildah.
+images: image-operator $(ENGINES:%=image-%)
+
+image-%:
+	@test -n "$(PREFIX)" || { echo "Say where to push: make images PREFIX=registry.example.com/team"; exit 2; }
+	@test $* = operator -o -n "$($*_BASE)" || { echo "ENGINES takes vllm, sglang and trtllm, not $*"; exit 2; }
+	$(BUILDER) build $(BUILD_ARGS) --build-arg PYTHON_BASE=$(PYTHON_BASE) --tag $(PREFIX)/$*:$(TAG) \
+		$(if $($*_BASE),--build-arg BASE=$($*_BASE) --file engine_image/Dockerfile,--file operator/Dockerfile) .
+	$(BUILDER) push $(PUSH_ARGS) $(PREFIX)/$*:$(TAG)
+
+## Write crds/, the tables in docs/, and what the chart and deploy/ take from the code.
 generate: .venv/.complete
 	$(BIN)/python tools/generate.py
 

@@ -4,8 +4,6 @@ import json
 import re
 from pathlib import Path
 
-import yaml
-
 from enginefleet.api import crd
 from enginefleet.api.errors import FleetError
 
@@ -15,8 +13,7 @@ ROOT = Path(__file__).parent.parent
 def generated():
     """Each file with the content that it should have."""
     for resource in crd.RESOURCES:
-        definition, schema = crd.definition(resource), crd.schema(resource)["properties"]
-        text = yaml.safe_dump(json.loads(json.dumps(definition)), sort_keys=False, width=110)
+        text, schema = crd.manifest(resource), crd.schema(resource)["properties"]
         yield ROOT / "crds" / f"{resource.plural}.yaml", f"# Written by `make generate`. Do not edit.\n{text}"
         tables = {
             "spec": _table(["Field", "Type", "Default", "Meaning"], _fields(schema["spec"], depth=3)),

@@ -1,6 +1,9 @@
 """CustomResourceDefinitions, derived from the models."""
 
+import json
 from typing import Any
+
+import yaml
 
 from enginefleet.api.base import GROUP, VERSION, Column, Json, Resource
 from enginefleet.api.fleet import EngineFleet
@@ -56,6 +59,11 @@ def definition(resource: type[Resource]) -> Json:
             "versions": [version],
         },
     }
+
+
+def manifest(resource: type[Resource]) -> str:
+    # Through JSON, or objects that appear twice would become YAML anchors.
+    return yaml.safe_dump(json.loads(json.dumps(definition(resource))), sort_keys=False, width=110)
 
 
 def schema(resource: type[Resource]) -> Json:

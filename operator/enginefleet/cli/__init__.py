@@ -11,7 +11,7 @@ import typer
 
 from enginefleet.api.errors import FleetError
 from enginefleet.api.names import DEFAULT_IMAGE_PREFIX
-from enginefleet.cli import rollout
+from enginefleet.cli import rollout, shipped
 from enginefleet.local.home import Home, LocalError
 from enginefleet.manifests.errors import ManifestError
 
@@ -25,6 +25,7 @@ app.add_typer(weights, name="weights")
 app.add_typer(rollout.app, name="rollout")
 imports = typer.Typer(help="Manifests from other tools' configs.", no_args_is_help=True)
 app.add_typer(imports, name="import")
+app.add_typer(shipped.app)
 
 Checkpoint = Annotated[Path, typer.Argument(exists=True, help="A safetensors file or a checkpoint folder.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="It appears only once it is whole.")]
@@ -146,14 +147,18 @@ def trinity(
 
 
 @local.command()
-def up() -> None:
+def up(
+    bare: Annotated[
+        bool, typer.Option("--bare", help="Without the operator and the CRDs, for trying the Helm chart.")
+    ] = False,
+) -> None:
     """Start a control plane, a node and the operator, and print the shell lines that point at them."""
     home = Home.default()
     with _needing("local"), _reporting():
         from enginefleet.local import cluster
 
         typer.echo("Starting the local cluster. The first start downloads Kubernetes.", err=True)
-        cluster.up(home)
+        cluster.up(home, bare=bare)
     typer.echo(home.exports())
 
 

@@ -20,8 +20,8 @@ def is_up(home: Home) -> bool:
     return False
 
 
-def up(home: Home) -> None:
-    """Start the cluster with the operator in it, unless it is running."""
+def up(home: Home, *, bare: bool = False) -> None:
+    """Start the cluster, unless it is running. A bare one has neither the operator nor the CRDs."""
     if sys.platform != "linux":
         raise LocalError("the local cluster needs Linux")
     if is_up(home):
@@ -32,6 +32,7 @@ def up(home: Home) -> None:
     try:
         home.temporary.symlink_to(tempfile.mkdtemp(prefix="enginefleet-", dir="/tmp"))
         command = [sys.executable, "-m", "enginefleet.local.daemon", str(home.state), str(home.cache)]
+        command += ["--bare"] if bare else []
         daemon = Processes(home.state).start(command, home.log("node"), cwd=home.state)
         (home.state / "node.pid").write_text(str(daemon.pid))
         deadline = time.monotonic() + _START_SECONDS

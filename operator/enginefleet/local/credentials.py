@@ -48,7 +48,7 @@ class Credentials:
     def token_key(self) -> Path:
         return self.folder / "tokens.key"
 
-    def create(self, address: str) -> None:
+    def create(self, *addresses: str) -> None:
         signer, key = ec.generate_private_key(ec.SECP256R1()), self._new_key(self.key)
         self._new_key(self.token_key)
         authority = (
@@ -63,7 +63,7 @@ class Credentials:
             )
             .add_extension(
                 x509.SubjectAlternativeName(
-                    [x509.IPAddress(IPv4Address(each)) for each in {address, "127.0.0.1"}]
+                    [x509.IPAddress(IPv4Address(each)) for each in {*addresses, "127.0.0.1"}]
                 ),
                 critical=False,
             )

@@ -26,7 +26,7 @@ from enginefleet.transport.waiting import race
 log = logging.getLogger("enginefleet.local")
 
 
-async def _serve(home: Home) -> None:
+async def _serve(home: Home, *, bare: bool) -> None:
     network, processes = Network(), Processes(home.state)
     api_port, etcd_port, peer_port = control_plane.free_ports(network.host, 3)
     keys = Credentials(home.state, f"https://{network.host}:{api_port}")
@@ -55,7 +55,7 @@ async def _serve(home: Home) -> None:
         )
         await _until_there(kube, Kind("v1", "namespaces").path(name="default"))
         # The garbage collector looks for new kinds only every half minute, so they come before it starts.
-        for resource in crd.RESOURCES:
+        for resource in () if bare else crd.RESOURCES:
             await kube.apply(crd.definition(resource))
             await _until_there(kube, Kind.of(resource).path())
         node = Node(Host(home, kube, keys, network, Images(home), processes, session))
@@ -65,7 +65,8 @@ async def _serve(home: Home) -> None:
         group.create_task(
             keep_running("kube-controller-manager", control_plane.controller_manager(home, keys))
         )
-        group.create_task(keep_running("operator", [sys.executable, "-m", "enginefleet.cli", "operator"]))
+        if not bare:
+            group.create_task(keep_running("operator", [sys.executable, "-m", "enginefleet.cli", "operator"]))
         await _until_there(kube, Kind("v1", "serviceaccounts").path("default", "default"))
         home.ready_file.touch()
 
@@ -82,7 +83,7 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
     async def until_terminated() -> None:
         await terminated()
 
-    await race(_serve(Home(*map(Path, sys.argv[1:]))), until_terminated())
+    await race(_serve(Home(*map(Path, sys.argv[1:3])), bare="--bare" in sys.argv[3:]), until_terminated())
 
 
 if __name__ == "__main__":

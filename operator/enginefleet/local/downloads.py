@@ -15,11 +15,12 @@ import xxhash
 from enginefleet.local.home import Home, LocalError
 
 KUBERNETES = ("kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16")
+HELM = ("kubernetes-helm=4.2.0",)
 TORCH = "torch==2.13.0"
 
 
 @contextmanager
-def _installing(folder: Path, recipe: str) -> Iterator[bool]:
+def installing(folder: Path, recipe: str) -> Iterator[bool]:
     """Yields whether the folder has to be built. Another cluster may be building it at the same moment."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     stamp, wanted = folder / ".complete", xxhash.xxh3_64_hexdigest(recipe.encode())
@@ -36,8 +37,13 @@ async def install_control_plane(home: Home) -> None:
     await install_from_conda_forge(home, home.programs.parent, KUBERNETES)
 
 
+async def install_helm(home: Home) -> Path:
+    await install_from_conda_forge(home, home.cache / "helm", HELM)
+    return home.cache / "helm" / "bin" / "helm"
+
+
 async def install_from_conda_forge(home: Home, folder: Path, packages: Sequence[str]) -> None:
-    with _installing(folder, " ".join(packages)) as needed:
+    with installing(folder, " ".join(packages)) as needed:
         if not needed:
             return
         cache = home.cache / "conda"
@@ -61,7 +67,7 @@ def install_engine(home: Home, engine: str) -> Path:
     """A virtual environment with the maker's wheel. Returns the folder of its programs."""
     folder, wheels = home.cache / "engines" / engine, home.cache / "wheels"
     interpreter = Path(sys.executable).resolve()
-    with _installing(folder, f"{interpreter} {TORCH} {engine_recipe(engine).read_text()}") as needed:
+    with installing(folder, f"{interpreter} {TORCH} {engine_recipe(engine).read_text()}") as needed:
         if needed:
             tool = uv.find_uv_bin()
             install = (tool, "pip", "install", "--quiet", "--no-config", "--python", folder)
