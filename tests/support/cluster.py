@@ -36,7 +36,9 @@ class RefusedError(Exception):
 
 
 class Cluster:
-    def __init__(self, home, namespace):
+    def __init__(self, home, namespace, launcher=()):
+        self.launcher = launcher
+        """What a command must start with to reach the cluster."""
         self.home = home
         self.namespace = namespace
 
@@ -55,8 +57,11 @@ class Cluster:
     def kubectl(self, *arguments, stdin=None):
         home = self.home
         where = ["--kubeconfig", home.kubeconfig, "--cache-dir", home.state / "kubectl", "-n", self.namespace]
+        return self.run(home.programs / "kubectl", *where, *arguments, stdin=stdin)
+
+    def run(self, *command, stdin=None):
         result = subprocess.run(
-            [home.programs / "kubectl", *where, *arguments],
+            [*self.launcher, *command],
             input=stdin,
             capture_output=True,
             text=True,
