@@ -1,28 +1,12 @@
-import random
 from types import SimpleNamespace
 
 import pytest
 
-from enginefleet.api.agent import AgentState
 from enginefleet.api.errors import EngineFailedError, InvalidRequestError
 from enginefleet.api.revision import Stamp
 from enginefleet.api.strategy import Canary
-from enginefleet.gateway.inference import choose
 from enginefleet_engine.agent.gate import Gate
 from enginefleet_engine.agent.trial import judge
-
-
-class Link:
-    def __init__(self, share=None, busy=0):
-        self.state, self.requests = AgentState(share=share), range(busy)
-
-
-def test_canaries_get_their_share_of_requests_however_idle_they_are():
-    random.seed(0)
-    canary, links = Link(share=10), [Link(busy=5), Link(busy=6)]
-    assert 60 < sum(choose([canary, *links], set()) is canary for _ in range(1000)) < 140
-    assert choose([canary], set()) is canary
-    assert all(choose([canary, *links], {canary}) is links[0] for _ in range(100))
 
 
 async def test_only_the_engines_own_failures_count_against_a_canary():

@@ -8,12 +8,14 @@ from aiohttp import web
 
 from enginefleet.api import names
 from enginefleet.api.agent import EngineConfig
+from enginefleet.api.channel import Answer
 from enginefleet.api.errors import UnauthorizedError
 from enginefleet.transport import serving
 from enginefleet.transport.calls import Peer, new_session
 from enginefleet.transport.waiting import race
 from enginefleet.weights.store import Store
 from enginefleet_engine.agent.agent import Agent
+from enginefleet_engine.agent.channel import Channels
 from enginefleet_engine.agent.context import Context
 from enginefleet_engine.agent.control import Control
 from enginefleet_engine.agent.follower import Follower
@@ -42,9 +44,11 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
         else:
             agent = Agent(config, context, session)
             routes = Control(agent).routes()
+            answers: dict[str, Answer] = {}
             if config and agent.supervisor:
-                routes += Inference(agent.gate, config).routes() + Native(agent.gate, config).routes()
+                answers = Inference(agent.gate, config).answers() | Native(agent.gate, config).answers()
                 routes += Stock(agent.supervisor, context).routes()
+            routes += Channels(answers).routes()
 
         async def drain_when_terminated() -> None:
             await terminated()

@@ -1,14 +1,16 @@
 """The only routes that reach the engine. Each request is salted, and each reply names its weights."""
 
 import re
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
 import xxhash
-from aiohttp import web
+from aiohttp import ClientResponse
 
-from enginefleet.api.agent import MIN_SERIAL_HEADER, EngineConfig
+from enginefleet.api.agent import EngineConfig
 from enginefleet.api.base import Json
+from enginefleet.api.channel import Answer, Call, Report
 from enginefleet.api.errors import InvalidRequestError
 from enginefleet.api.generation import GENERATE_PATH, OPENAI_PATHS, GenerateReply, GenerateRequest
 from enginefleet.api.revision import Stamp
@@ -38,15 +40,12 @@ class Inference:
         self._gate = gate
         self._model_name = config.model_name
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post(GENERATE_PATH, self._generate),
-            *(web.post(path, self._openai) for path in OPENAI_PATHS),
-        ]
+    def answers(self) -> dict[str, Answer]:
+        return {GENERATE_PATH: self._generate, **dict.fromkeys(OPENAI_PATHS, self._openai)}
 
-    async def _generate(self, request: web.Request) -> web.Response:
-        wanted = await serving.parse(request, GenerateRequest)
-        async with self._gate.admit(min_serial_of(request)) as (driver, stamps):
+    async def _generate(self, call: Call, report: Report) -> bytes:
+        wanted = serving.decode(call.body, GenerateRequest)
+        async with self._gate.admit(call.min_serial) as (driver, stamps):
             prompt = await driver.tokenize(wanted.prompt) if isinstance(wanted.prompt, str) else wanted.prompt
             check_token_ids(prompt, driver.outline.vocabulary)
             # One engine would refuse this, and the other would cut the reply short.
@@ -57,10 +56,10 @@ class Inference:
                 samples = await driver.generate(
                     wanted, prompt, salt_for(stamps[-1], adapter=adapter), adapter
                 )
-        return serving.reply(GenerateReply(prompt=prompt, samples=samples))
+        return GenerateReply(prompt=prompt, samples=samples).model_dump_json(exclude_none=True).encode()
 
-    async def _openai(self, request: web.Request) -> web.StreamResponse:
-        body = await serving.parse_openai(request, [self._model_name, *self._gate.adapters.names])
+    async def _openai(self, call: Call, report: Report) -> bytes:
+        body = serving.decode_openai(call.body, [self._model_name, *self._gate.adapters.names])
         asked = body["model"]
         if refused := [field for field in _UNSALTED if body.get(field)]:
             raise InvalidRequestError(
@@ -68,22 +67,25 @@ class Inference:
             )
         check_text_only(body)
         check_harmless(body)
-        async with self._gate.admit(min_serial_of(request)) as (driver, stamps):
+        async with self._gate.admit(call.min_serial) as (driver, stamps):
             check_token_ids(_token_ids(body), driver.outline.vocabulary)
             with self._gate.adapters.using(None if asked == self._model_name else asked) as adapter:
                 body |= {"model": driver.model_name(adapter)}
                 inner, outer = (b'"model":' + msgspec.json.encode(name) for name in (body["model"], asked))
                 salt = salt_for(stamps[0], body.get("cache_salt"), adapter)
-                async with driver.post(
-                    request.path, await driver.adapt(request.path, body, salt)
-                ) as upstream:
-                    return await serving.relay(
-                        request, upstream, lambda data: _stamp(data, stamps).replace(inner, outer)
+                async with driver.post(call.path, await driver.adapt(call.path, body, salt)) as upstream:
+                    return await relay(
+                        upstream, report, lambda data: _stamp(data, stamps).replace(inner, outer)
                     )
 
 
-def min_serial_of(request: web.Request) -> int:
-    return int(request.headers.get(MIN_SERIAL_HEADER, 0))
+async def relay(upstream: ClientResponse, report: Report, edit: Callable[[bytes], bytes]) -> bytes:
+    """Pass a reply on. `edit` sees a whole body, or one or more whole events."""
+    if upstream.content_type != serving.EVENT_STREAM:
+        return edit(await upstream.read())
+    async for events in serving.events_of(upstream):
+        report(edit(events))
+    return b""
 
 
 def check_token_ids(ids: list[int], vocabulary: int) -> None:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
-from aiohttp import web
 
 from enginefleet.api.agent import EngineConfig
 from enginefleet.api.base import Json
+from enginefleet.api.channel import Answer, Call, Report
 from enginefleet.api.errors import InvalidRequestError, NotFoundError
 from enginefleet.api.generation import NATIVE_PATHS
 from enginefleet.transport import serving
@@ -16,7 +16,7 @@ from enginefleet_engine.agent.inference import (
     check_harmless,
     check_text_only,
     check_token_ids,
-    min_serial_of,
+    relay,
     salt_for,
     with_plain_versions,
 )
@@ -117,27 +117,27 @@ class Native:
         self._gate = gate
         self._config = config
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.post(path, self._pass_on) for path in NATIVE_PATHS]
+    def answers(self) -> dict[str, Answer]:
+        return dict.fromkeys(NATIVE_PATHS, self._pass_on)
 
-    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
-        route, config = _ROUTES[request.path], self._config
+    async def _pass_on(self, call: Call, report: Report) -> bytes:
+        route, config = _ROUTES[call.path], self._config
         if config.type not in route.engines:
-            raise NotFoundError(f"{request.path} is not a route of {config.type}, which this fleet runs")
-        body = await serving.parse_openai(request, [config.model_name])
+            raise NotFoundError(f"{call.path} is not a route of {config.type}, which this fleet runs")
+        body = serving.decode_openai(call.body, [config.model_name])
         if "model" not in route.fields:
             del body["model"]
         body, sampling = _allowed(body, route.fields), {}
         if "sampling_params" in body:
             sampling = body["sampling_params"] = _allowed(body["sampling_params"], route.sampling)
         check_text_only(body)
-        async with self._gate.admit(min_serial_of(request)) as (driver, stamps):
+        async with self._gate.admit(call.min_serial) as (driver, stamps):
             for fields in (body, sampling):
                 _check_against(fields, driver.outline.vocabulary)
             if route.sampling:
                 body["cache_salt"] = salt_for(stamps[0], body.get("cache_salt"))
-            async with driver.post(request.path, body) as upstream:
-                return await serving.relay(request, upstream, with_plain_versions)
+            async with driver.post(call.path, body) as upstream:
+                return await relay(upstream, report, with_plain_versions)
 
 
 def _allowed(given: Json, fields: _Fields) -> Json:

@@ -23,11 +23,10 @@ from enginefleet.transport.calls import new_session
 from enginefleet.transport.waiting import race
 
 
-def application(view: View, tokens: serving.Tokens, external: External | None) -> web.Application:
+def application(view: View, tokens: serving.Tokens, inference: Inference) -> web.Application:
     publishing = Publishing(view)
     trainer = Trainer(view, publishing)
     facts = Facts(view, trainer)
-    inference = Inference(view, external).routes() + facts.open_routes()
     control = publishing.routes() + facts.routes() + Sglang(trainer).routes() + Vllm(trainer).routes()
     for_admins = {route.handler for route in control}
 
@@ -41,7 +40,7 @@ def application(view: View, tokens: serving.Tokens, external: External | None) -
             raise ForbiddenError("this route needs the admin token, and this is the inference token")
 
     app = serving.application(authorize, ready=lambda: view.is_ready)
-    app.add_routes([*inference, *control])
+    app.add_routes([*inference.routes(), *facts.open_routes(), *control])
     return app
 
 
@@ -53,14 +52,15 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
         )
         text = os.environ.get(names.EXTERNAL_ENV)
         external = External(ExternalConfig.model_validate_json(text), view.name, session) if text else None
+        inference = Inference(view, external)
 
         async def serve() -> None:
             async with serving.listening(
-                application(view, tokens, external), names.GATEWAY_PORT, grace_seconds=DRAIN_SECONDS
+                application(view, tokens, inference), names.GATEWAY_PORT, grace_seconds=DRAIN_SECONDS
             ):
                 await terminated()
 
-        await race(view.run(), serve())
+        await race(view.run(), inference.run(), serve())
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ class External:
             raise errors.InvalidRequestError(
                 "an external model gives no token ids; use /v1/completions or /v1/chat/completions"
             )
-        body = await serving.parse_openai(request, [self._name]) | {"model": self._config.model}
+        body = serving.decode_openai(await request.read(), [self._name]) | {"model": self._config.model}
         key = Path(file).read_text("utf-8-sig").strip() if (file := os.environ.get(EXTERNAL_KEY_ENV)) else ""
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         url = self._config.url.rstrip("/") + request.path.removeprefix("/v1")

@@ -1,43 +1,72 @@
-"""Binding each request to an engine, as late as possible, and to another one if that engine fails."""
+"""The inference routes. Each request becomes a job, whose handler does nothing but wait for its end."""
 
-import math
-import random
+import asyncio
+import itertools
+import secrets
+from collections import Counter
 from contextlib import suppress
 
 from aiohttp import web
 
-from enginefleet.api import errors
-from enginefleet.api.agent import MIN_SERIAL_HEADER
-from enginefleet.api.generation import (
-    GENERATE_PATH,
-    NATIVE_PATHS,
-    OPENAI_PATHS,
-)
+from enginefleet.api import errors, scheduling
+from enginefleet.api.generation import ENCODE_PATH, GENERATE_PATH, NATIVE_PATHS, OPENAI_PATHS, SCORE_PATH
 from enginefleet.api.publishing import FLEET_PATH, FleetInfo
-from enginefleet.api.scheduling import DEFAULT_TIMEOUT_SECONDS, TIMEOUT_HEADER
+from enginefleet.gateway import intake
+from enginefleet.gateway.dispatch import Dispatch, Job
 from enginefleet.gateway.external import External
+from enginefleet.gateway.prefixes import keys_of
+from enginefleet.gateway.readers import Readers
 from enginefleet.gateway.stock.facts import describe
 from enginefleet.gateway.view import View
 from enginefleet.transport import serving
-from enginefleet.transport.agents import AgentLink
-from enginefleet.transport.waiting import deadline
+from enginefleet.transport.waiting import deadline, race
 
-_ATTEMPTS = 3
-"""Engines that one request may fail on. It might be the request that kills them."""
-_PAUSE_SECONDS = 0.25
-_MAX_TIMEOUT_SECONDS = 86400
+HELD_BYTES = 256 << 20
+"""Of all pending requests' bodies, besides one largest body for each engine."""
+_BODY_SECONDS = 60
+_SMALL_REPLY_BYTES = 1 << 12
+_ENDED = errors.GenerationAbortedError("the client has left")
+
+
+class _Stream:
+    __slots__ = ("_readers", "_request", "response")
+
+    def __init__(self, request: web.Request, readers: Readers) -> None:
+        self.response: web.StreamResponse | None = None
+        self._request, self._readers = request, readers
+
+    async def write(self, events: bytes) -> None:
+        if (transport := self._request.transport) is None or transport.is_closing():
+            return  # The handler is about to be cancelled.
+        if self.response is None:
+            transport.set_write_buffer_limits(1 << 30)  # Or aiohttp would wait here for a slow reader.
+            self.response = await serving.begin_stream(self._request)
+        await self.response.write(events)
+        self._readers.wrote(transport, len(events))
 
 
 class Inference:
     def __init__(self, view: View, external: External | None) -> None:
+        self.dispatch = Dispatch(view)
         self._view = view
         self._external = external
+        self._readers = Readers()
+        self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count())
+        self._held = 0
+
+    async def run(self) -> None:
+        await race(self.dispatch.run(), self._readers.run())
 
     def routes(self) -> list[web.RouteDef]:
+        forward = self._forward_outside if self._external else self._forward
+        paths = (GENERATE_PATH, SCORE_PATH, ENCODE_PATH, *OPENAI_PATHS, *NATIVE_PATHS)
         return [
             web.get(FLEET_PATH, self._info),
+            web.get(scheduling.PENDING_PATH, self._pending),
+            web.post(scheduling.ABORT_PATH, self._abort),
             web.get("/v1/models", self._models),
-            *(web.post(path, self._forward) for path in (GENERATE_PATH, *OPENAI_PATHS, *NATIVE_PATHS)),
+            web.get("/v1/models/{name}", self._model),
+            *(web.post(path, forward) for path in paths),
         ]
 
     async def _info(self, _: web.Request) -> web.Response:
@@ -46,83 +75,134 @@ class Inference:
         stamp = dict(active.stamp) if active else {}
         return serving.reply(FleetInfo(name=view.name, engines=len(view.serving()), **stamp))
 
+    async def _pending(self, _: web.Request) -> web.Response:
+        scheduler = self.dispatch.scheduler
+        active = Counter(job.tag for job in scheduler.tickets.values() if job.engine)
+        waiting = Counter(job.tag for job in scheduler.tickets.values() if not job.engine)
+        tags = {tag: scheduling.Counts(active=active[tag], waiting=waiting[tag]) for tag in active | waiting}
+        engines = {engine.name: engine.load for engine in scheduler.engines}
+        return serving.reply(
+            scheduling.Pending(active=active.total(), waiting=waiting.total(), tags=tags, engines=engines)
+        )
+
+    async def _abort(self, request: web.Request) -> web.Response:
+        names = (await serving.parse(request, scheduling.AbortRequest)).ids
+        tickets = self.dispatch.scheduler.tickets
+        # The waiting ones first, or they would start in the places of the others.
+        for name in sorted(names, key=lambda name: name in tickets and tickets[name].engine is not None):
+            self.dispatch.abort(name, elsewhere=True)
+        return web.Response(status=204)
+
     async def _models(self, _: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": list((await self._catalogue()).values())})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        models, name = await self._catalogue(), request.match_info["name"]
+        serving.check_model(name, list(models))
+        return web.json_response(models[name])
+
+    async def _catalogue(self) -> dict[str, object]:
         adapters = self._view.fleet.status.adapters if self._view.fleet else ()
         facts: dict[str, object] = {"object": "model", "created": 0, "owned_by": "enginefleet"}
         with suppress(errors.FleetError):  # The list is given with no engine serving too.
             facts["max_model_len"] = (await describe(self._view)).context_length
-        models = [
-            {"id": name, **facts}
-            for name in (self._view.name, *(each.name for each in adapters if each.active))
-        ]
-        return web.json_response({"object": "list", "data": models})
+        names = (self._view.name, *(each.name for each in adapters if each.active))
+        return {name: {"id": name, **facts} for name in names}
+
+    async def _forward_outside(self, request: web.Request) -> web.StreamResponse:
+        assert self._external
+        seconds = intake.timeout(request.headers)
+        message = f"the external model did not finish within {seconds:g} s"
+        async with deadline(seconds, lambda: errors.DeadlineExceededError(message)):
+            return await self._external.forward(request)
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
-        view, seconds = self._view, _timeout(request)
-        if self._external:
-            message = f"the external model did not finish within {seconds:g} s"
-            async with deadline(seconds, lambda: errors.DeadlineExceededError(message)):
-                return await self._external.forward(request)
-        tried: set[AgentLink] = set()
-        link: AgentLink | None = None
-        failures = 0
-
-        def late() -> errors.FleetError:
-            if link:
-                return errors.DeadlineExceededError(f"engine {link.name} did not finish within {seconds:g} s")
-            return errors.UnavailableError(
-                f"no engine took the request in {seconds:g} s: {view.why_not_serving()}"
-            )
-
-        async with deadline(seconds, late):
-            body = await request.read()
-            while True:
-                link = choose(await view.changes.until(view.routable), tried)
-                try:
-                    return await self._attempt(request, body, link)
-                except errors.LoadFailedError:  # Another engine may have the adapter.
-                    if set(view.routable()) <= tried | {link}:
-                        raise
-                except (errors.UnavailableError, errors.EngineFailedError, errors.UnauthorizedError) as error:
-                    # A refusal or a vanished pod is not the request's doing, so only failures count.
-                    failures += isinstance(error, errors.EngineFailedError)
-                    if serving.has_replied(request) or failures == _ATTEMPTS:
-                        raise errors.EngineFailedError(f"engine {link.name}: {error}") from error
-                tried.add(link)
-                link = None
-                await view.changes.within(_PAUSE_SECONDS, lambda: set(view.routable()) - tried)
-
-    async def _attempt(self, request: web.Request, body: bytes, link: AgentLink) -> web.StreamResponse:
-        headers = {MIN_SERIAL_HEADER: str(self._view.floor)}
-        async with (
-            link.requests.track(),
-            link.peer.open("POST", request.path, data=body, headers=headers) as upstream,
-        ):
-            return await serving.relay(request, upstream)
-
-
-def choose(links: list[AgentLink], tried: set[AgentLink]) -> AgentLink:
-    """The least busy engine. While there are canaries, chance first decides between them and the others."""
-    shares = {link: link.state.share if link.state else None for link in links}
-    for_canaries = 100 * random.random() < max(share or 0 for share in shares.values())
-    return min(
-        links,
-        key=lambda each: (
-            each in tried,
-            bool(shares[each]) != for_canaries,
-            len(each.requests),
-            random.random(),
-        ),
-    )
-
-
-def _timeout(request: web.Request) -> float:
-    try:
-        seconds = float(request.headers.get(TIMEOUT_HEADER, DEFAULT_TIMEOUT_SECONDS))
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= _MAX_TIMEOUT_SECONDS:
-        raise errors.InvalidRequestError(
-            f"{TIMEOUT_HEADER} must be in seconds, above 0 and up to {_MAX_TIMEOUT_SECONDS}"
+        given, loop = request.headers, asyncio.get_running_loop()
+        name = intake.label(given, scheduling.ID_HEADER) or next(self._ids)
+        headers = request[serving.HEADERS] = {scheduling.ID_HEADER: name}
+        if tag := intake.label(given, scheduling.TAG_HEADER):
+            headers[scheduling.TAG_HEADER] = tag
+        seconds = intake.timeout(given)
+        body = await self._read(request)
+        outline = intake.outline_of(body)
+        prompt = outline.prompt_bytes()
+        samples, stream = outline.samples(prompt), _Stream(request, self._readers)
+        job = Job(
+            name,
+            tag,
+            samples,
+            keys_of(prompt),
+            intake.version(given, scheduling.MIN_VERSION_HEADER) or 0,
+            intake.version(given, scheduling.VERSION_HEADER),
+            path=request.path,
+            body=body,
+            has_adapter=outline.adapter is not None or outline.model not in (None, self._view.name),
+            asked=samples,
+            write=stream.write,
+            result=loop.create_future(),
         )
-    return seconds
+        self.dispatch.scheduler.add(job)
+        self._held += len(body)
+        timer = loop.call_later(seconds, self._expire, job, seconds)
+        try:
+            result = await job.result
+        except asyncio.CancelledError:
+            self.dispatch.end(job, _ENDED)
+            raise
+        finally:
+            timer.cancel()
+            self._held -= len(body)
+        if isinstance(result, errors.FleetError):
+            raise result
+        if stream.response is not None:
+            return stream.response
+        if len(result) > _SMALL_REPLY_BYTES and request.transport:
+            self._readers.wrote(request.transport, len(result))
+        return web.Response(body=result, headers=headers, content_type="application/json")
+
+    async def _read(self, request: web.Request) -> bytes:
+        content = request.content
+        if content.is_eof():
+            body = content.read_nowait()
+            self._check_room(len(body), len(body))
+            if content.at_eof():
+                return body
+        else:
+            body = b""
+            self._check_room(request.content_length or 0, request.content_length or 0)
+        chunks, size = [body], len(body)
+        self._held += size
+        late = errors.InvalidRequestError(f"the body did not arrive within {_BODY_SECONDS} s")
+        try:
+            async with deadline(_BODY_SECONDS, lambda: late):
+                async for chunk in content.iter_any():
+                    self._check_room(size + len(chunk), len(chunk))
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    self._held += len(chunk)
+        finally:
+            self._held -= size
+        return b"".join(chunks)
+
+    def _check_room(self, size: int, more: int) -> None:
+        if size > serving.MAX_BODY_BYTES:
+            raise errors.TooLargeError(f"the body is over {serving.MAX_BODY_BYTES} bytes")
+        if self._held + more > HELD_BYTES + serving.MAX_BODY_BYTES * len(self.dispatch.scheduler.engines):
+            raise errors.OverloadedError(f"the bodies of pending requests take {self._held >> 20} MiB")
+
+    def _expire(self, job: Job, seconds: float) -> None:
+        scheduler = self.dispatch.scheduler
+        if job.engine:
+            late = errors.DeadlineExceededError(
+                f"engine {job.engine.name} did not finish within {seconds:g} s"
+            )
+            return self.dispatch.end(job, late)
+        if not scheduler.engines or not self._view.has_lease():
+            cause = self._view.why_not_serving()
+        elif not scheduler.fitting(job):
+            cause = f"none serves version {job.min_version if job.version is None else job.version} yet"
+        else:
+            cause = f"all are full or refuse it, and {scheduler.waiting} requests wait"
+        return self.dispatch.end(
+            job, errors.UnavailableError(f"no engine took the request in {seconds:g} s: {cause}")
+        )

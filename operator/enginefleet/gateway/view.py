@@ -54,12 +54,12 @@ class View:
             return fleet
         raise UnavailableError(f"fleet {self.name} has been deleted")
 
-    def routable(self) -> list[AgentLink]:
-        """The engines that may take a request now. Asking keeps the lease alive."""
+    def has_lease(self) -> bool:
+        """Whether requests may go to the serving engines now. Asking keeps the lease alive."""
         left = self._lease_ends - time.monotonic()
         if left < LEASE_SECONDS / 2:
             self._lease_wanted.set()
-        return self.serving() if left > 0 else []
+        return left > 0
 
     def serving(self) -> list[AgentLink]:
         return [

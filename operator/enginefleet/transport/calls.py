@@ -69,6 +69,16 @@ class Peer:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ConnectionLost(f"no answer from {self.url}: {str(error) or 'timed out'}") from error
 
+    @asynccontextmanager
+    async def connect(self, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        headers = {"Authorization": f"Bearer {self._token()}"}
+        try:
+            async with self._session.ws_connect(self.url + path, headers=headers, **options) as socket:
+                yield socket
+        except (aiohttp.ClientError, TimeoutError) as error:
+            # The error's own words could quote the request's headers.
+            raise ConnectionLost(f"no channel to {self.url}: {type(error).__name__}") from None
+
     async def call(
         self, method: str, path: str, reply: type[M], body: Model | None = None, **options: Any
     ) -> M:

@@ -26,8 +26,10 @@ from enginefleet.api.names import POD_IP_ENV, TOKENS_ENV, Token
 M = TypeVar("M", bound=Model)
 
 MAX_BODY_BYTES = 32 << 20
+HEADERS = web.RequestKey("headers", dict[str, str])
+"""For the reply, even if that is an error."""
 _STREAM = web.RequestKey("stream", web.StreamResponse)
-_EVENT_STREAM = "text/event-stream"
+EVENT_STREAM = "text/event-stream"
 
 
 class Tokens:
@@ -94,7 +96,8 @@ def application(authorize: Callable[[web.Request], None], ready: Callable[[], bo
 
 async def _report(request: web.Request, error: errors.FleetError) -> web.StreamResponse:
     if not has_replied(request):
-        headers = {"Retry-After": f"{error.retry_after:.0f}"} if error.retry_after else None
+        headers = {"Retry-After": f"{error.retry_after:.0f}"} if error.retry_after else {}
+        headers |= request.get(HEADERS, {})
         return web.json_response(error.to_json(), status=error.status, headers=headers)
     stream = request[_STREAM]
     with suppress(ConnectionError):
@@ -103,23 +106,31 @@ async def _report(request: web.Request, error: errors.FleetError) -> web.StreamR
 
 
 async def parse(request: web.Request, kind: type[M]) -> M:
+    return decode(await request.read(), kind)
+
+
+def decode(body: bytes, kind: type[M]) -> M:
     try:
-        return kind.model_validate_json(await request.read())
+        return kind.model_validate_json(body)
     except ValidationError as error:
         raise errors.InvalidRequestError(describe(error)) from None
 
 
-async def parse_openai(request: web.Request, models: Sequence[str]) -> Json:
+def decode_openai(body: bytes, models: Sequence[str]) -> Json:
     """A request for one of these models; by default, for the first."""
     try:
-        body = msgspec.json.decode(await request.read(), type=Json)
+        fields = msgspec.json.decode(body, type=Json)
     except (ValueError, RecursionError) as error:
         raise errors.InvalidRequestError(f"the body is not a JSON object: {error}") from None
-    if (model := body.setdefault("model", models[0])) not in models:
+    check_model(fields.setdefault("model", models[0]), models)
+    return fields
+
+
+def check_model(model: object, models: Sequence[str]) -> None:
+    if model not in models:
         raise errors.NotFoundError(
             f"there is no model {str(model)[:200]!r}; this fleet serves {', '.join(map(repr, models))}"
         )
-    return body
 
 
 def reply(body: Model) -> web.Response:
@@ -133,22 +144,28 @@ def has_replied(request: web.Request) -> bool:
     return _STREAM in request
 
 
-async def relay(
-    request: web.Request, upstream: aiohttp.ClientResponse, edit: Callable[[bytes], bytes] = bytes
-) -> web.StreamResponse:
-    """Pass a reply on. `edit` sees a whole body, or one or more whole server-sent events."""
-    if upstream.content_type != _EVENT_STREAM:
-        return web.Response(body=edit(await upstream.read()), content_type=upstream.content_type)
-    stream = web.StreamResponse(headers={"Content-Type": _EVENT_STREAM, "Cache-Control": "no-cache"})
+async def begin_stream(request: web.Request) -> web.StreamResponse:
+    # The last asks nginx, the usual ingress, to pass each event on at once.
+    headers = {"Content-Type": EVENT_STREAM, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    stream = request[_STREAM] = web.StreamResponse(headers=headers | request.get(HEADERS, {}))
+    await stream.prepare(request)
+    return stream
+
+
+async def events_of(upstream: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """One or more whole server-sent events at a time."""
     partial = b""
     async for chunk in upstream.content.iter_any():
         events, separator, partial = (partial + chunk).replace(b"\r\n", b"\n").rpartition(b"\n\n")
-        if not separator:
-            continue
-        events = edit(events + separator)
-        if not has_replied(request):
-            request[_STREAM] = stream
-            await stream.prepare(request)
+        if separator:
+            yield events + separator
+
+
+async def relay(request: web.Request, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
+    if upstream.content_type != EVENT_STREAM:
+        return web.Response(body=await upstream.read(), content_type=upstream.content_type)
+    stream = await begin_stream(request)
+    async for events in events_of(upstream):
         await stream.write(events)
     return stream
 

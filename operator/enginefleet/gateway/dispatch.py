@@ -1,0 +1,246 @@
+"""Carrying the scheduler's decisions out: a channel to each agent, and moving requests between them."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn
+
+import msgspec
+
+from enginefleet.api import channel as wire
+from enginefleet.api import errors
+from enginefleet.gateway.pacing import Paces
+from enginefleet.gateway.scheduler import Engine, Scheduler, Ticket
+from enginefleet.gateway.view import View
+from enginefleet.transport.agents import AgentLink
+from enginefleet.transport.calls import ConnectionLost
+from enginefleet.transport.channel import SOCKET_OPTIONS, Channel
+from enginefleet.transport.waiting import cancel, race
+
+log = logging.getLogger(__name__)
+
+_ATTEMPTS = 3
+"""Engines that one request may fail on. It might be the request that kills them."""
+_TICK_SECONDS = 0.25
+_DECODE = msgspec.msgpack.Decoder(list[wire.ToGateway]).decode
+_ANOTHER_MAY_DO = (errors.UnavailableError, errors.EngineFailedError, errors.LoadFailedError)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Job(Ticket):
+    path: str
+    body: bytes
+    has_adapter: bool
+    write: Callable[[bytes], Awaitable[None]]
+    """Takes events, and never waits for the client."""
+    result: asyncio.Future[bytes | errors.FleetError]
+    number: int = 0
+    asked: int = 0
+    """Its samples at the start."""
+    progress: bytearray = field(default_factory=bytearray)
+    has_streamed: bool = False
+    is_tied: bool = False
+    """The client has had events that no other engine could go on from."""
+    failures: int = 0
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Connection(Engine):
+    link: AgentLink
+    channel: Channel[wire.ToGateway, wire.ToAgent] | None = None
+    jobs: dict[int, Job] = field(default_factory=dict)
+    told: int = 0
+
+    def send(self, message: wire.ToAgent) -> None:
+        if self.channel:
+            self.channel.send(message)
+
+
+class Dispatch:
+    def __init__(self, view: View) -> None:
+        self.scheduler: Scheduler[Job] = Scheduler(self._start, self.end, view.has_lease)
+        self.moves = 0
+        self._view = view
+        self._connections: dict[_Connection, asyncio.Task[NoReturn]] = {}
+        self._numbers = itertools.count(1)
+        self._paces = Paces()
+
+    async def run(self) -> None:
+        try:
+            await race(self._follow(), self._tick())
+        finally:
+            await cancel(*self._connections.values())
+
+    def end(self, job: Job, result: bytes | errors.FleetError) -> None:
+        """Free its place and stop its engine's work. Only the first result counts."""
+        if isinstance(engine := job.engine, _Connection) and job.number in engine.jobs:
+            del engine.jobs[job.number]
+            engine.send(wire.Cancel(job.number))
+        self.scheduler.remove(job)
+        if not job.result.done():
+            job.result.set_result(result)
+
+    def abort(self, name: str, *, elsewhere: bool) -> None:
+        if job := self.scheduler.tickets.get(name):
+            self.end(job, errors.GenerationAbortedError(f"request {name} was aborted"))
+        elif elsewhere and self.scheduler.limits.replicas > 1:
+            # Any agent will do, and a second one covers for a first that is dying.
+            for connection in [each for each in self._connections if each.channel][:2]:
+                connection.send(wire.Abort(name))
+
+    async def _follow(self) -> NoReturn:
+        while True:
+            known = {each.link for each in self._connections}
+            if gone := known.difference(self._view.agents):
+                for connection in [each for each in self._connections if each.link in gone]:
+                    self._connections.pop(connection).cancel()
+            for link in self._view.agents:
+                if link not in known:
+                    connection = _Connection(name=link.name, link=link)
+                    self._connections[connection] = asyncio.create_task(self._stay_connected(connection))
+            self._offer()
+            await self._view.changes.next()
+
+    def _offer(self) -> None:
+        view, offered = self._view, list[Engine]()
+        serving = set(view.serving())
+        for each in self._connections:
+            if each.channel and each.link in serving and (state := each.link.state) and state.live:
+                each.version, each.share = state.live.version, state.share
+                offered.append(each)
+        if view.fleet:
+            self.scheduler.limits = view.fleet.spec.gateway
+        self.scheduler.offer(offered)
+
+    async def _stay_connected(self, connection: _Connection) -> NoReturn:
+        link = connection.link
+        while True:
+            await self._view.changes.until(lambda: link.state)
+            lost: errors.FleetError = ConnectionLost(f"engine {link.name} stopped answering")
+            try:
+                async with (
+                    link.requests.track(),
+                    link.peer.connect(wire.CHANNEL_PATH, **SOCKET_OPTIONS) as socket,
+                ):
+                    connection.channel = Channel(socket, _DECODE)
+                    self._offer()
+                    try:
+                        await connection.channel.run(partial(self._receive, connection))
+                    finally:
+                        self._lose(connection, lost)  # Closing the socket may take a while.
+            except errors.FleetError as error:
+                log.info("engine %s: %s", link.name, error)
+            except Exception:
+                log.exception("engine %s broke the protocol", link.name)
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def _lose(self, connection: _Connection, error: errors.FleetError) -> None:
+        connection.load -= connection.others
+        connection.channel, connection.others, connection.told = None, 0, 0
+        self._offer()
+        jobs, connection.jobs = connection.jobs, {}
+        for job in reversed(jobs.values()):
+            self._fail(job, error)
+
+    def _start(self, job: Job, engine: Engine) -> None:
+        assert isinstance(engine, _Connection)
+        job.number = next(self._numbers)
+        engine.jobs[job.number] = job
+        demands = self._view.floor, job.min_version, job.version
+        engine.send(
+            wire.Call(job.number, job.path, job.body, *demands, bytes(job.progress), job.has_streamed)
+        )
+
+    async def _receive(self, connection: _Connection, messages: list[wire.ToGateway]) -> None:
+        jobs = connection.jobs
+        for message in messages:
+            if type(message) is wire.Part:
+                if job := jobs.get(message.number):
+                    job.progress += message.progress
+                    if message.finished:
+                        self.scheduler.finish(job, message.finished)
+                    if message.events:
+                        job.has_streamed, job.is_tied = True, job.is_tied or not message.progress
+                        await job.write(message.events)
+            elif type(message) is wire.Done:
+                if job := jobs.pop(message.number, None):
+                    self.end(job, message.body)
+            elif type(message) is wire.Failed:
+                if job := jobs.pop(message.number, None):
+                    self._fail(job, errors.Failure(reason=message.reason, message=message.message).to_error())
+            elif type(message) is wire.Load:
+                connection.load += message.others - connection.others
+                connection.others = message.others
+                if message.pace:
+                    self._paces.hear(connection, message.pace, time.monotonic())
+                self.scheduler.fill()
+            elif type(message) is wire.Abort:
+                self.abort(message.id, elsewhere=False)
+
+    def _fail(self, job: Job, error: errors.FleetError) -> None:
+        scheduler, engine = self.scheduler, job.engine
+        assert engine
+        if not isinstance(error, _ANOTHER_MAY_DO):
+            return self.end(job, error)
+        # A refusal or a vanished pod is not the request's doing, so only failures count.
+        job.failures += isinstance(error, errors.EngineFailedError)
+        if job.is_tied or job.failures == _ATTEMPTS:
+            return self.end(job, errors.EngineFailedError(f"engine {engine.name}: {error}"))
+        self._take_back(job)
+        if not job.tried.issuperset(scheduler.fitting(job)):
+            return scheduler.again(job)
+        if isinstance(error, errors.LoadFailedError):  # No engine has the adapter.
+            return self.end(job, error)
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, scheduler.again, job)
+        return scheduler.fill()
+
+    def _take_back(self, job: Job) -> None:
+        self.scheduler.take_back(job)
+        self.moves += bool(job.progress)
+        if not job.progress:
+            job.samples = job.asked
+
+    async def _tick(self) -> NoReturn:
+        scheduler = self.scheduler
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            slow = self._paces.slow(scheduler.engines, time.monotonic())
+            if changed := [each for each in scheduler.engines if each.is_slow != (each in slow)]:
+                for engine in changed:
+                    engine.is_slow = engine in slow
+                    log.info("engine %s is %s", engine.name, "slow" if engine.is_slow else "no longer slow")
+                self._offer()
+            for connection in self._connections:
+                self._relieve(connection)
+                if (
+                    scheduler.limits.replicas > 1
+                    and (own := connection.load - connection.others) != connection.told
+                ):
+                    connection.told = own
+                    connection.send(wire.Running(own))
+
+    def _relieve(self, connection: _Connection) -> None:
+        """Move what can go on elsewhere off an engine that drains, or off a slow one if others have room."""
+        scheduler, state, fleet = self.scheduler, connection.link.state, self._view.fleet
+        drains = bool(state and state.draining)
+        if not connection.jobs or not (drains or connection.is_slow) or not self._view.has_lease():
+            return
+        keeps = fleet and fleet.spec.sync.in_flight == "keep"
+        for job in list(connection.jobs.values()):
+            # A stream cannot begin again, as it would have to if it met weights that it may not go on with.
+            if job.is_tied or not job.progress or (job.has_streamed and (job.has_adapter or not keeps)):
+                continue
+            if drains:
+                goes = bool(scheduler.fitting(job))
+            else:
+                other = None if job.tried or scheduler.waiting else scheduler.choose(job)
+                goes = bool(other and not other.is_slow)
+            if goes:
+                del connection.jobs[job.number]
+                connection.send(wire.Cancel(job.number))
+                self._take_back(job)
+                scheduler.again(job)

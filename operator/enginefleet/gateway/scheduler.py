@@ -1,0 +1,262 @@
+"""Which request goes to which engine, and when. Pure: it has neither a clock nor a socket."""
+
+import heapq
+import itertools
+import random
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Generic, TypeVar
+
+from enginefleet.api import errors
+from enginefleet.api.placement import GatewaySpec
+from enginefleet.gateway.prefixes import Prefixes
+
+_LOAD = attrgetter("load")
+_PREFIX_BYTES_PER_SAMPLE = 128
+"""For this much of a cached prompt, an engine may be one sample busier than the least busy."""
+
+
+@dataclass(eq=False, slots=True)
+class Engine:
+    name: str
+    version: int = 0
+    share: int | None = None
+    """Set on a canary: the percentage of requests that all canaries get together."""
+    is_slow: bool = False
+    is_offered: bool = False
+    load: int = 0
+    """Its samples, those of other gateways included."""
+    others: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    id: str
+    tag: str = ""
+    samples: int = 1
+    """Those that have not ended."""
+    keys: list[tuple[int, int]] = field(default_factory=list)
+    min_version: int = 0
+    version: int | None = None
+    tried: frozenset[Engine] = frozenset()
+    luck: float = field(default_factory=random.random)
+    engine: Engine | None = None
+
+
+T = TypeVar("T", bound=Ticket)
+
+
+class Scheduler(Generic[T]):
+    """A ticket is active on an engine, waits in its tag's lane, or is parked until its version is served.
+
+    Lanes take turns by the samples that they have had. `refuse` gets tickets that have been removed.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[T, Engine], None],
+        refuse: Callable[[T, errors.FleetError], None],
+        may_start: Callable[[], bool],
+    ) -> None:
+        self.limits = GatewaySpec()
+        self.tickets: dict[str, T] = {}
+        self.engines: list[Engine] = []
+        self.waiting = 0
+        self._start = start
+        self._refuse = refuse
+        self._may_start = may_start
+        self._offer: list[tuple[Engine, int, int | None, bool]] = []
+        self._is_uniform = True
+        self._lanes: dict[str, OrderedDict[T, None]] = {}
+        self._turns: list[tuple[int, int, str]] = []
+        """A heap with one entry for each lane, which may have emptied since."""
+        self._turn = 0
+        self._arrivals = itertools.count()
+        self._parked: dict[T, None] = {}
+        self._prefixes: Prefixes[Engine] = Prefixes()
+
+    def offer(self, engines: list[Engine]) -> None:
+        """These may take requests from now on. The others keep what they run."""
+        offer = [(each, each.version, each.share, each.is_slow) for each in engines]
+        if offer != self._offer:
+            for engine in self.engines:
+                engine.is_offered = False
+            for engine in engines:
+                engine.is_offered = True
+            self._offer, self.engines = offer, list(engines)
+            self._is_uniform = len({entry[1:] for entry in offer}) == 1
+            parked, self._parked = self._parked, {}
+            for ticket in reversed(parked):
+                self._line_up(ticket, first=True)
+        self.fill()
+
+    def add(self, ticket: T) -> None:
+        if ticket.id in self.tickets:
+            raise errors.DuplicateRequestError(f"request {ticket.id} is still pending")
+        if not self.waiting and self._may_start() and (engine := self.choose(ticket)):
+            self.tickets[ticket.id] = ticket
+            self._bind(ticket, engine)
+            return
+        self.tickets[ticket.id] = ticket
+        self.waiting += 1
+        self._line_up(ticket)
+        self.fill()
+        if self.waiting > self.limits.max_waiting:
+            self._shed(ticket)
+
+    def remove(self, ticket: T) -> None:
+        """For whatever reason it ends. A second time is harmless."""
+        if self.tickets.get(ticket.id) is not ticket:
+            return
+        del self.tickets[ticket.id]
+        if ticket.engine:
+            self._unbind(ticket)
+        elif ticket in self._parked:
+            del self._parked[ticket]
+            self.waiting -= 1
+        elif ticket in self._lanes.get(ticket.tag, ()):
+            del self._lanes[ticket.tag][ticket]
+            self.waiting -= 1
+            self._drop_empty_lanes()
+        self.fill()
+
+    def finish(self, ticket: T, samples: int) -> None:
+        """Some of an active ticket's samples have ended. It keeps one place until it is removed."""
+        assert ticket.engine
+        samples = min(samples, ticket.samples - 1)
+        ticket.samples -= samples
+        ticket.engine.load -= samples
+        self.fill()
+
+    def take_back(self, ticket: T) -> None:
+        """From its engine, which it will avoid. It is in no pool until `again`."""
+        assert ticket.engine
+        ticket.tried |= {ticket.engine}
+        self._unbind(ticket)
+
+    def again(self, ticket: T) -> None:
+        """It has been accepted, so it goes first in its lane, however full the pool is."""
+        if self.tickets.get(ticket.id) is ticket:
+            self.waiting += 1
+            self._line_up(ticket, first=True)
+        self.fill()
+
+    def fill(self) -> None:
+        if self.waiting == len(self._parked) or not self.engines or not self._may_start():
+            return
+        passed, hopeless = [], []
+        while self._turns:
+            turn, _, tag = self._turns[0]
+            if not (lane := self._lanes[tag]):
+                del self._lanes[heapq.heappop(self._turns)[2]]
+                continue
+            ticket = next(iter(lane))
+            if engine := self.choose(ticket):
+                del lane[ticket]
+                self.waiting -= 1
+                self._turn = max(self._turn, turn)
+                heapq.heapreplace(self._turns, (turn + ticket.samples, next(self._arrivals), tag))
+                self._bind(ticket, engine)
+            elif not (fitting := self.fitting(ticket)):
+                del lane[ticket]
+                self._parked[ticket] = None
+                hopeless += [ticket] if self._is_past(ticket) else []
+            elif len(fitting) < len(self.engines):
+                passed.append(heapq.heappop(self._turns))
+            else:
+                break  # Or smaller requests would take each place as it frees, for ever.
+        for entry in passed:
+            heapq.heappush(self._turns, entry)
+        for ticket in hopeless:
+            del self._parked[ticket], self.tickets[ticket.id]
+            self.waiting -= 1
+            cause = f"the request demands version {ticket.version}, and the fleet is past it"
+            self._refuse(ticket, errors.VersionConflictError(cause))
+
+    def fitting(self, ticket: Ticket) -> list[Engine]:
+        """The engines that it may go to, with room or without."""
+        engines = self.engines
+        if self._is_uniform and engines and not ticket.tried:
+            return engines if _meets(engines[0], ticket) else []
+        engines = [each for each in engines if _meets(each, ticket)]
+        engines = [each for each in engines if each not in ticket.tried] or engines
+        if 100 * ticket.luck >= max((each.share or 0 for each in engines), default=0):
+            return [each for each in engines if not each.share] or engines
+        return [each for each in engines if each.share and self._has_room(each, ticket)] or engines
+
+    def choose(self, ticket: Ticket) -> Engine | None:
+        """The least busy engine with room, unless one that is hardly busier has seen the prompt."""
+        if not (engines := self.fitting(ticket)):
+            return None
+        least = min(engines, key=_LOAD)
+        if least.is_slow or not self._has_room(least, ticket):
+            if self._is_uniform and self.limits.replicas == 1 and not least.is_slow:
+                return None
+            if not (engines := [each for each in engines if self._has_room(each, ticket)]):
+                return None
+            least = min(engines, key=lambda each: (each.is_slow, each.load))
+        length, holders = self._prefixes.longest(ticket.keys)
+        most = least.load + min(length // _PREFIX_BYTES_PER_SAMPLE, self.limits.max_active // 8)
+        for holder in sorted(holders, key=_LOAD):
+            if holder.load > most:
+                break
+            fits = holder.is_offered if engines is self.engines else holder in engines
+            if fits and not holder.is_slow and self._has_room(holder, ticket):
+                return holder
+        return least
+
+    def _has_room(self, engine: Engine, ticket: Ticket) -> bool:
+        """A request that is larger than the bound runs alone. No gateway can be kept from its own part."""
+        most, own = self.limits.max_active, engine.load - engine.others
+        return (
+            engine.load + ticket.samples <= most
+            or own == 0
+            or (own + ticket.samples) * self.limits.replicas <= most
+        )
+
+    def _is_past(self, ticket: Ticket) -> bool:
+        return ticket.version is not None and all(each.version > ticket.version for each in self.engines)
+
+    def _bind(self, ticket: T, engine: Engine) -> None:
+        ticket.engine = engine
+        engine.load += ticket.samples
+        self._prefixes.remember(ticket.keys, engine)
+        if len(self.engines) > 1 and self.engines[0] is engine:
+            self.engines.append(self.engines.pop(0))  # So that equally busy engines take turns.
+        self._start(ticket, engine)
+
+    def _unbind(self, ticket: T) -> None:
+        assert ticket.engine
+        ticket.engine.load -= ticket.samples
+        ticket.engine = None
+
+    def _line_up(self, ticket: T, *, first: bool = False) -> None:
+        if (lane := self._lanes.get(ticket.tag)) is None:
+            lane = self._lanes[ticket.tag] = OrderedDict()
+            heapq.heappush(self._turns, (self._turn, next(self._arrivals), ticket.tag))
+        lane[ticket] = None
+        lane.move_to_end(ticket, last=not first)
+
+    def _drop_empty_lanes(self) -> None:
+        """`fill` does that too, but not while no engine serves."""
+        if len(self._lanes) > 2 * self.waiting + 64:
+            self._lanes = {tag: lane for tag, lane in self._lanes.items() if lane}
+            self._turns = sorted(entry for entry in self._turns if entry[2] in self._lanes)
+
+    def _shed(self, newcomer: T) -> None:
+        """The newest of the longest queue, so that one tag cannot keep the others out."""
+        own = self._lanes.get(newcomer.tag, ())
+        longest = max(self._parked, *self._lanes.values(), {}, key=len)
+        loser = next(reversed(longest)) if len(longest) > len(own) + 1 else newcomer
+        if loser.tried or newcomer in self._parked:
+            loser = newcomer
+        if not loser.engine and self.tickets.get(loser.id) is loser:
+            self.remove(loser)
+            cause = f"{self.limits.max_waiting} requests wait for an engine, which is spec.gateway.maxWaiting"
+            self._refuse(loser, errors.OverloadedError(cause))
+
+
+def _meets(engine: Engine, ticket: Ticket) -> bool:
+    return engine.version >= ticket.min_version and ticket.version in (None, engine.version)
