@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -12,8 +13,10 @@ from enginefleet.api.channel import Answer
 from enginefleet.api.errors import UnauthorizedError
 from enginefleet.transport import serving
 from enginefleet.transport.calls import Peer, new_session
+from enginefleet.transport.metrics import registered
 from enginefleet.transport.waiting import race
 from enginefleet.weights.store import Store
+from enginefleet_engine.agent import metrics
 from enginefleet_engine.agent.agent import Agent
 from enginefleet_engine.agent.channel import Channels
 from enginefleet_engine.agent.context import Context
@@ -40,11 +43,11 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
         agent: Agent | Follower
         if config and os.environ[names.NODE_RANK_ENV] != "0":
             agent = Follower(config, context, session)
-            routes = agent.routes()
+            routes, scrape = agent.routes(), registered
         else:
             agent = Agent(config, context, session)
-            routes = Control(agent).routes()
             answers: dict[str, Answer] = {}
+            routes, scrape = Control(agent).routes(), partial(metrics.scrape, agent)
             if config and agent.supervisor:
                 answers = Inference(agent.gate, config).answers() | Native(agent.gate, config).answers()
                 routes += Stock(agent.supervisor, context).routes()
@@ -54,7 +57,7 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
             await terminated()
             await agent.drain()
 
-        app = serving.application(authorize, ready=lambda: agent.is_ready)
+        app = serving.application(authorize, ready=lambda: agent.is_ready, scrape=scrape)
         app.add_routes(routes)
         async with serving.listening(app, names.AGENT_PORT, grace_seconds=0.5):
             await race(agent.run(), drain_when_terminated())

@@ -80,6 +80,7 @@ class Agent:
             ranks=engine.ranks if engine else 0,
             live=self.gate.live,
             commit=supervisor.commit if supervisor else None,
+            failure=supervisor.failure if supervisor else None,
             serving=self.gate.is_open,
             share=self.context.goal.share,
             adapters=self.adapters.serials,

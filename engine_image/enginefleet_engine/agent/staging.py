@@ -11,9 +11,10 @@ import aiohttp
 from enginefleet.api import errors
 from enginefleet.api.agent import BrokenEpoch, Delivery, Epoch, Need, Setback, Staged
 from enginefleet.api.revision import Revision
+from enginefleet.transport.logs import about
 from enginefleet.transport.waiting import deadline
 from enginefleet.weights.checkpoint import Checkpoint
-from enginefleet_engine.agent import transfers
+from enginefleet_engine.agent import metrics, transfers
 from enginefleet_engine.agent.context import Context
 from enginefleet_engine.agent.engine import Engine
 from enginefleet_engine.agent.relay import Relay
@@ -137,13 +138,16 @@ class Staging:
             began = time.monotonic()
             try:
                 await self._attempt(job, delivery)
+                metrics.STAGING.observe(time.monotonic() - began)
             except errors.GroupFailedError as error:
-                log.warning("version %d: %s", delivery.revision.version, error)
+                log.warning("the broadcast failed: %s", error, extra=about(delivery.revision))
             except _NotYetError:
                 await changes.within(_RELAY_RETRY_SECONDS, lambda: job.delivery != delivery)  # noqa: B023
             except Exception as error:
                 known = error if isinstance(error, errors.FleetError) else errors.FleetError(repr(error))
-                log.warning("version %d: %s", delivery.revision.version, known, exc_info=known is not error)
+                log.warning(
+                    "cannot stage: %s", known, exc_info=known is not error, extra=about(delivery.revision)
+                )
                 job.checkpoint = None
                 job.setback = Setback(
                     serial=delivery.revision.serial,
@@ -230,7 +234,7 @@ class Staging:
                     peer, edits = self._context.peer(job.upstream), bool(self.consumer)
                     return await transfers.from_peer(self.relay, peer, digest, edits=edits), None
                 except _UPSTREAMS_FAULT as error:
-                    log.info("version %d from %s: %s", revision.version, job.upstream, error)
+                    log.info("cannot fetch from %s: %s", job.upstream, error, extra=about(revision))
                     failure = error
                 finally:
                     job.upstream = None

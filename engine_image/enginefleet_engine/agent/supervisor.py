@@ -12,9 +12,10 @@ import aiohttp
 from enginefleet.api import errors
 from enginefleet.api.agent import EngineConfig, Setback
 from enginefleet.api.revision import Commit, Revision
+from enginefleet.transport.logs import about
 from enginefleet.transport.waiting import deadline, race
 from enginefleet.weights.checkpoint import Checkpoint
-from enginefleet_engine.agent import trial
+from enginefleet_engine.agent import metrics, trial
 from enginefleet_engine.agent.committing import Committer, drain, promptly
 from enginefleet_engine.agent.context import Context
 from enginefleet_engine.agent.engine import Engine, run_engine
@@ -56,6 +57,8 @@ class Supervisor:
         self.committing: Checkpoint | None = None
         self.setback: Setback | None = None
         self.commit: Commit | None = None
+        self.failure: errors.Failure | None = None
+        """Why the last run of the engine ended, until the next is up."""
 
     async def run(self) -> NoReturn:
         context = self._context
@@ -68,12 +71,14 @@ class Supervisor:
                 self._staging.discard(checkpoint)
                 continue
             context.changes.notify()
-            log.info("starting %s with version %d", self.config.type, revision.version)
+            log.info("starting %s", self.config.type, extra=about(revision))
             self._has_started = False
             try:
                 operate = partial(self._operate, revision)
                 await run_engine(self.config, checkpoint, context, self._session, operate)
             except errors.FleetError as error:
+                metrics.FAILURES.inc()
+                self.failure = error.to_failure()
                 self._withdraw()
                 if self._has_started and not context.goal.canary:
                     log.error("%s", error)
@@ -83,7 +88,7 @@ class Supervisor:
 
     async def get_ready(self, base: Checkpoint, checkpoint: Checkpoint, revision: Revision) -> bool:
         if differences := await self._restart_causes(base, checkpoint):
-            log.info("version %d differs in %s: it needs a restart", revision.version, ", ".join(differences))
+            log.info("a restart is needed for: %s", ", ".join(differences), extra=about(revision))
             return True
         if swaps := self._swaps:
             # Whatever goes wrong here is the engine's trouble and not the version's. The commit tries again.
@@ -187,7 +192,7 @@ class Supervisor:
             await engine.driver.label(revision.stamp)
         self._gate.live = revision.stamp
         self.engine, self._swaps, self.setback, self._pause = engine, swaps, None, 1.0
-        self._has_started = True
+        self._has_started, self.failure = True, None
         return swaps
 
     async def _follow(self, engine: Engine, swaps: Swaps) -> None:
@@ -234,14 +239,14 @@ class Supervisor:
             if canary:
                 async with promptly(context.goal.sync.timeout_seconds):
                     await trial.probe(engine.driver, canary)
-            log.info("serving version %d (serial %d)", revision.version, revision.serial)
+            log.info("serving", extra=about(revision))
             gate.open(engine.driver)
             context.changes.notify()
             await context.changes.until(lambda: not context.goal.canary or verdict() or self._next())
             if failure := verdict():
                 raise failure
         except errors.CanaryFailedError as error:
-            log.error("version %d: %s", revision.version, error)
+            log.error("%s", error, extra=about(revision))
             gate.close()
             self.setback = Setback(serial=revision.serial, failure=error.to_failure(), loading=True)
             context.changes.notify()
@@ -266,12 +271,13 @@ class Supervisor:
             raise outcome
         self.loaded, self.commit, self.setback, self._pause = checkpoint, outcome, None, 1.0
         self._context.changes.notify()
+        metrics.STALLS.labels(outcome.method).observe(outcome.stall_microseconds / 1e6)
         if outcome.method == "Reload":
             await swaps.note_reload()
 
     async def _set_back(self, revision: Revision, error: errors.FleetError) -> None:
         """Report that the engine will not take the revision, and wait for another or for a new try."""
-        log.error("version %d: %s", revision.version, error)
+        log.error("%s", error, extra=about(revision))
         changes = self._context.changes
         self.setback = Setback(serial=revision.serial, failure=error.to_failure(), loading=True)
         self._pause = min(4 * self._pause, _MAX_RETRY_SECONDS)

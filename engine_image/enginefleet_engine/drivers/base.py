@@ -26,6 +26,8 @@ from enginefleet.weights.outline import Outline
 
 HOST = "127.0.0.1"
 _SLOWEST_STEP_SECONDS = 30
+# Not those of its process, whose names the agent's have too, or of HTTP, which are labelled with paths.
+_OWN_METRIC = re.compile(rb"^(?:# HELP |# TYPE )?(?:vllm|sglang):(?!http_).*\n", re.MULTILINE)
 _CPU_SHIMS = Path(__file__).parent.parent / "cpu_shims"
 
 
@@ -165,6 +167,15 @@ class Driver(ABC):
         except (aiohttp.ClientError, TimeoutError):
             return False
         return True
+
+    async def metrics(self) -> bytes:
+        """Nothing if the engine is too busy to answer, so that the agent's own still get through."""
+        url = f"http://{HOST}:{self.port}/metrics"
+        try:
+            async with self._session.get(url, headers=self._headers, timeout=limit(3)) as response:
+                return b"".join(_OWN_METRIC.findall(await response.read()))
+        except (aiohttp.ClientError, TimeoutError):
+            return b""
 
     def post(self, path: str, body: Json) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         return self._open("POST", path, msgspec.json.encode(body), None)

@@ -49,6 +49,7 @@ class SglangDriver(Driver):
             f"--pp-size={bundle.pipeline_parallel}",
             "--sleep-on-idle",  # A spinning scheduler would starve the plug-in's threads.
             "--log-level-http=warning",
+            "--enable-metrics",
         ]
         if bundle.data_parallel > 1:
             arguments.append(f"--attn-dp-size={bundle.data_parallel}")

@@ -81,6 +81,9 @@ class TrtllmDriver(Driver):
             }
         return options
 
+    async def metrics(self) -> bytes:
+        return b""  # Its /metrics is a queue of JSON records, which a read would empty.
+
     async def pause(self) -> None:
         """There is no such route, and no load to pause for."""
 

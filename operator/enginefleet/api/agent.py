@@ -161,6 +161,8 @@ class AgentState(Model):
     ranks: int = 0
     live: Stamp | None = None
     commit: Commit | None = None
+    failure: Failure | None = None
+    """Why the engine's last run ended, until the next is up."""
     serving: bool = False
     share: int | None = None
     adapters: tuple[int, ...] = ()

@@ -1,6 +1,5 @@
 """The `enginefleet` command. Each subcommand imports what it needs, so that none requires another's extra."""
 
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -86,8 +85,9 @@ def operator(
 
         from enginefleet.controller import watching
         from enginefleet.kube.client import KubeError
+        from enginefleet.transport.logs import log_as_json
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    log_as_json()
     try:
         uvloop.run(watching.run(image_prefix.rstrip("/"), namespace or []))
     except KubeError as error:

@@ -3,6 +3,7 @@
 import logging
 
 from enginefleet.api.base import API_VERSION, Resource, Status
+from enginefleet.api.group import WeightGroup
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.kube.client import Kube, KubeError, now
 
@@ -11,7 +12,10 @@ log = logging.getLogger(__name__)
 
 async def record(kube: Kube, about: Resource, reason: str, message: str, *, warning: bool = False) -> None:
     meta, kind = about.metadata, type(about).__name__
-    log.info("%s %s/%s: %s: %s", kind, meta.namespace, meta.name, reason, message)
+    fleet = about.spec.fleet if isinstance(about, ModelRollout | WeightGroup) else meta.name
+    version = about.spec.version if isinstance(about, ModelRollout) else None
+    where = {"namespace": meta.namespace, "fleet": fleet, "kind": kind, "version": version, "code": reason}
+    log.log(logging.WARNING if warning else logging.INFO, "%s", message, extra=where)
     subject = {"apiVersion": API_VERSION, "kind": kind, "namespace": meta.namespace, "name": meta.name}
     event = {
         "apiVersion": "v1",

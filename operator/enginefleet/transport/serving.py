@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import hmac
-import logging
 import os
 import signal
 import time
@@ -22,6 +21,7 @@ from pydantic import ValidationError
 from enginefleet.api import errors
 from enginefleet.api.base import Json, Model, describe
 from enginefleet.api.names import POD_IP_ENV, TOKENS_ENV, Token
+from enginefleet.transport import logs, metrics
 
 M = TypeVar("M", bound=Model)
 
@@ -67,8 +67,15 @@ def credentials(request: web.Request) -> tuple[str, str]:
     return "", given.strip() if scheme.lower() == "bearer" else ""
 
 
-def application(authorize: Callable[[web.Request], None], ready: Callable[[], bool]) -> web.Application:
-    """An application in which everything but the two probes passes through `authorize`."""
+def application(
+    authorize: Callable[[web.Request], None],
+    ready: Callable[[], bool],
+    scrape: Callable[[], Awaitable[bytes]] = metrics.registered,
+) -> web.Application:
+    """An application in which everything but the probes and the metrics passes through `authorize`."""
+
+    async def measures(_: web.Request) -> web.Response:
+        return web.Response(body=await scrape(), headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def livez(_: web.Request) -> web.Response:
         return web.Response(text="ok")
@@ -79,7 +86,7 @@ def application(authorize: Callable[[web.Request], None], ready: Callable[[], bo
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if request.match_info.handler not in (livez, readyz):
+            if request.match_info.handler not in (livez, readyz, measures):
                 authorize(request)
             return await handler(request)
         except errors.FleetError as error:
@@ -90,7 +97,7 @@ def application(authorize: Callable[[web.Request], None], ready: Callable[[], bo
             return await _report(request, errors.TooLargeError(f"the body is over {MAX_BODY_BYTES} bytes"))
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
-    app.add_routes([web.get("/livez", livez), web.get("/readyz", readyz)])
+    app.add_routes([web.get("/livez", livez), web.get("/readyz", readyz), web.get(metrics.PATH, measures)])
     return app
 
 
@@ -184,7 +191,7 @@ async def listening(app: web.Application, port: int, *, grace_seconds: float) ->
 
 def run(main: Callable[[Callable[[], Awaitable[object]]], Coroutine[object, object, None]]) -> None:
     """Run a process's `main`, giving it a way to wait for SIGTERM."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logs.log_as_json()
 
     async def start() -> None:
         terminated = asyncio.Event()

@@ -115,6 +115,7 @@ def _variables(fleet: EngineFleet, rank: int) -> list[Json]:
     model = fleet.spec.model
     values = {
         names.ENGINE_ENV: engine_config(fleet).model_dump_json(exclude_none=True),
+        names.FLEET_ENV: fleet.metadata.name,
         names.NODE_RANK_ENV: str(rank),
         names.STAGING_ENV: STAGING_PATH,
         names.SHARED_MEMORY_ENV: _SHARED_MEMORY,

@@ -19,8 +19,11 @@ def store_pod(fleet: EngineFleet, images: Images) -> Json:
     container = agent_container(
         name="store",
         image=images.gateway,
-        # A folder for this very fleet, because a store removes whatever its fleet does not need.
-        env=[{"name": names.STAGING_ENV, "value": f"{STAGING_PATH}/{stem}-{fleet.metadata.uid}"}],
+        env=[
+            {"name": names.FLEET_ENV, "value": fleet.metadata.name},
+            # A folder for this very fleet, because a store removes whatever its fleet does not need.
+            {"name": names.STAGING_ENV, "value": f"{STAGING_PATH}/{stem}-{fleet.metadata.uid}"},
+        ],
         resources=resources_of(fleet.spec.sync.store),
         securityContext={"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     )

@@ -2,6 +2,7 @@
 
 from enginefleet.api.base import GROUP, Json
 from enginefleet.api.errors import SpecClashError
+from enginefleet.api.names import DEBUG_ENV
 from enginefleet.api.placement import PodTemplate
 from enginefleet.api.reserved import VARIABLES
 
@@ -29,8 +30,9 @@ def with_template(pod: Json, template: PodTemplate | None, field: str) -> Json:
 
 def check_variables(variables: list[Json], field: str) -> None:
     for variable in variables:
-        if isinstance(variable, dict) and str(variable.get("name")).startswith(VARIABLES):
-            raise SpecClashError(f"{field}: {variable['name']} is set by enginefleet")
+        name = str(variable.get("name")) if isinstance(variable, dict) else ""
+        if name.startswith(VARIABLES) and name != DEBUG_ENV:
+            raise SpecClashError(f"{field}: {name} is set by enginefleet")
 
 
 def merge(ours: Json, theirs: Json, path: str) -> Json:
