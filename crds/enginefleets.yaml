@@ -1565,6 +1565,14 @@ spec:
                   gateway:
                     description: The image of the gateway and the store.
                     type: string
+                  pullPolicy:
+                    type: string
+                    description: For pods that are made from now on. It follows the operator's setting.
+                  pullSecrets:
+                    description: Likewise.
+                    items:
+                      type: string
+                    type: array
             default:
               observedGeneration: -1
               replicas: 0

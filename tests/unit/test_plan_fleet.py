@@ -3,6 +3,7 @@ from enginefleet.api.fleet import EngineFleet, Images
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller.plan.fleet import Observation, plan_fleet
 from enginefleet.controller.render.engine import choose_images
+from enginefleet.controller.render.images import ImageSource
 from tests.support.plans import NEW, PUBLISHED, SERVING, SPEC, engine
 
 IMAGES = Images(template="now", engine="e", gateway="g")
@@ -36,13 +37,18 @@ def test_the_writes_for_a_version_do_not_grow_with_the_engines():
 
 def test_a_new_operator_changes_no_image_until_the_spec_changes():
     fleet = fleet_of(1)
-    images = choose_images(fleet, "registry", "1.0")
+    images = choose_images(fleet, ImageSource("registry", "1.0"))
     fleet = fleet.replace(status=fleet.status.replace(images=images))
-    assert choose_images(fleet.replace(spec=SPEC.replace(replicas=9)), "elsewhere", "2.0") == images
+    assert (
+        choose_images(fleet.replace(spec=SPEC.replace(replicas=9)), ImageSource("elsewhere", "2.0")) == images
+    )
     changed = SPEC.replace(model=SPEC.model.replace(dtype="float32"))
-    assert choose_images(fleet.replace(spec=changed), "registry", "2.0").engine == "registry/vllm:2.0"
+    assert (
+        choose_images(fleet.replace(spec=changed), ImageSource("registry", "2.0")).engine
+        == "registry/vllm:2.0"
+    )
 
 
 def test_the_template_fingerprint_is_stable_across_releases():
     """If this value changes, upgrading the operator replaces every engine pod."""
-    assert choose_images(fleet_of(1), "registry", "1.0").template == "5047566a9f444f89"
+    assert choose_images(fleet_of(1), ImageSource("registry", "1.0")).template == "5047566a9f444f89"

@@ -55,6 +55,8 @@ class Agent:
         await self.gate.requests.drain(DRAIN_SECONDS, UnavailableError("the engine's pod was deleted"))
 
     def set_goal(self, goal: Goal) -> None:
+        if goal.term < self.context.goal.term:
+            raise VersionConflictError("this goal is from an operator that no longer leads")
         if goal.serial < self.context.goal.serial or goal.floor < self.context.goal.floor:
             raise VersionConflictError("this goal is older than the one that the agent follows")
         self.context.goal = goal
@@ -74,6 +76,7 @@ class Agent:
             run=self._state.run,
             sequence=self._state.sequence,
             goal=self.context.goal.id,
+            term=self.context.goal.term,
             wanted=self.context.goal.serve.revision.serial if self.context.goal.serve else 0,
             floor=self.gate.floor,
             incarnation=engine.incarnation if engine else None,

@@ -92,6 +92,8 @@ class Goal(Model):
     """The operator's fingerprint of the rest. An agent of an older release could not compute the same."""
     serial: int = 0
     """The last serial that the fleet gave out. A goal that arrives late has a lower one, and is refused."""
+    term: int = 0
+    """Of the operator that leads. One that has been deposed has a lower one, and is refused."""
     serve: Delivery | None = None
     stage: Delivery | None = None
     template: Delivery | None = None
@@ -153,6 +155,8 @@ class AgentState(Model):
     """Rises with every change within a run."""
     goal: str | None = None
     """The id of the goal being followed."""
+    term: int = 0
+    """That goal's."""
     wanted: int = 0
     """The serial that this goal says to serve."""
     floor: int = 0

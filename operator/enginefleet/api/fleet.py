@@ -169,6 +169,10 @@ class Images(Model):
     """The engine pods' image."""
     gateway: str
     """The image of the gateway and the store."""
+    pull_policy: str | None = None
+    """For pods that are made from now on. It follows the operator's setting."""
+    pull_secrets: tuple[str, ...] = ()
+    """Likewise."""
 
 
 class FleetStatus(Status):

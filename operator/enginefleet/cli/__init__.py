@@ -1,8 +1,11 @@
 """The `enginefleet` command. Each subcommand imports what it needs, so that none requires another's extra."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, BinaryIO, NoReturn
 
@@ -25,6 +28,8 @@ app.add_typer(rollout.app, name="rollout")
 imports = typer.Typer(help="Manifests from other tools' configs.", no_args_is_help=True)
 app.add_typer(imports, name="import")
 app.add_typer(shipped.app)
+
+_NAME = r"[a-z0-9](?:[-a-z0-9.]*[a-z0-9])?"
 
 Checkpoint = Annotated[Path, typer.Argument(exists=True, help="A safetensors file or a checkpoint folder.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="It appears only once it is whole.")]
@@ -70,6 +75,10 @@ def _reading(path: str) -> Iterator[BinaryIO]:
         raise typer.Exit(1) from None
 
 
+def _matched(option: str, text: str, pattern: str, form: str) -> re.Match[str]:
+    return re.fullmatch(pattern, text) or _fail(f"{option} must be {form}, not {text!r}")
+
+
 @app.command()
 def operator(
     namespace: Annotated[
@@ -78,19 +87,44 @@ def operator(
     image_prefix: Annotated[
         str, typer.Option(help="Where the operator and engine images are.")
     ] = DEFAULT_IMAGE_PREFIX,
+    image_tag: Annotated[str | None, typer.Option(help="Their tag. By default, this release.")] = None,
+    image_pull_policy: Annotated[str | None, typer.Option(help="Always, IfNotPresent or Never.")] = None,
+    image_pull_secret: Annotated[
+        list[str] | None, typer.Option(help="A Secret in each fleet's namespace. Repeatable.")
+    ] = None,
+    lease: Annotated[
+        str | None, typer.Option(metavar="NAMESPACE/NAME", help="Act only while holding this Lease.")
+    ] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve the probes here.")] = None,
 ) -> None:
     """Run the operator. Outside a cluster it uses kubeconfig."""
     with _needing("operator"):
-        import uvloop
-
-        from enginefleet.controller import watching
+        from enginefleet.controller import process
+        from enginefleet.controller.render.images import ImageSource
         from enginefleet.kube.client import KubeError
-        from enginefleet.transport.logs import log_as_json
+        from enginefleet.transport import serving
 
-    log_as_json()
+    def names(option: str, given: list[str] | None) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(_matched(option, each, _NAME, "a name")[0] for each in given or ()))
+
+    if image_pull_policy not in (None, "Always", "IfNotPresent", "Never"):
+        _fail("--image-pull-policy must be Always, IfNotPresent or Never")
+    tag = _matched("--image-tag", image_tag or version("enginefleet"), r"\w[\w.-]{0,127}", "a tag")[0]
+    held = lease and _matched("--lease", lease, f"({_NAME})/({_NAME})", "NAMESPACE/NAME")
+    address = listen and _matched("--listen", listen, r"\[?(.*?)\]?:(\d{1,5})", "HOST:PORT")
+    if address and int(address[2]) > 65535:
+        _fail(f"--listen: there is no port {address[2]}")
+    options = process.Options(
+        ImageSource(
+            image_prefix.rstrip("/"), tag, image_pull_policy, names("--image-pull-secret", image_pull_secret)
+        ),
+        names("--namespace", namespace),
+        (held[1], held[2]) if held else None,
+        (address[1], int(address[2])) if address else None,
+    )
     try:
-        uvloop.run(watching.run(image_prefix.rstrip("/"), namespace or []))
-    except KubeError as error:
+        serving.run(partial(process.main, options))
+    except (KubeError, OSError) as error:
         _fail(error)
 
 

@@ -37,7 +37,10 @@ async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images, token:
         secret = await kube.get(SECRETS.path(fleet.metadata.namespace, Names(fleet.metadata.name).tokens))
         known = (secret or {}).get("data", {})
         tokens = {kind: known.get(kind) or _new_token() for kind in get_args(Token)}
-        await _ensure(kube, fleet, token_secret(fleet, tokens), secret)
+        if secret is None:
+            await kube.create(token_secret(fleet, tokens))
+        else:
+            await _ensure(kube, fleet, token_secret(fleet, tokens), secret)
         token = base64.b64decode(tokens["internal"]).decode().strip()
         store_pod(fleet, images)  # Rendering finds the clashes, before any pod is given up for a new one.
         engine_pods(fleet, images, 0, "trial")
@@ -68,9 +71,8 @@ def _is_available(wanted: Json, actual: Json | None) -> bool:
         return False
     status = actual.get("status", {})
     current = status.get("observedGeneration") == actual["metadata"]["generation"]
-    return bool(
-        current and status.get("availableReplicas") and status.get("updatedReplicas") == status["replicas"]
-    )
+    enough = status.get("availableReplicas", 0) >= wanted["spec"]["replicas"]
+    return bool(current and enough and status.get("updatedReplicas") == status["replicas"])
 
 
 def refusal(error: KubeError) -> Failure:
@@ -90,11 +92,13 @@ async def _check_key(kube: Kube, fleet: EngineFleet) -> None:
 
 
 async def _drop_unwanted(kube: Kube, fleet: EngineFleet, wanted: list[Json]) -> None:
-    names, kinds = Names(fleet.metadata.name), set(map(Kind.of_object, wanted))
-    for plural, name in (("ingresses", names.gateway), ("networkpolicies", names.engines)):
-        kind = Kind("networking.k8s.io/v1", plural)
+    name, kept = (
+        Names(fleet.metadata.name).gateway,
+        {(Kind.of_object(e), e["metadata"]["name"]) for e in wanted},
+    )
+    for kind in (Kind("networking.k8s.io/v1", "ingresses"), Kind("policy/v1", "poddisruptionbudgets")):
         path = kind.path(fleet.metadata.namespace, name)
-        if kind not in kinds and (found := await kube.get(path)) and fleet.owns(found):
+        if (kind, name) not in kept and (found := await kube.get(path)) and fleet.owns(found):
             await kube.delete(path, found["metadata"]["uid"])
 
 

@@ -23,8 +23,11 @@ class Queue(Generic[K]):
         self._work = work
         self._woken: dict[K, asyncio.Event] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
 
     def wake(self, key: K) -> None:
+        if self._closed:
+            return
         if key not in self._woken:
             self._woken[key] = asyncio.Event()
             task = asyncio.create_task(self._run(key))
@@ -33,6 +36,7 @@ class Queue(Generic[K]):
         self._woken[key].set()
 
     async def close(self) -> None:
+        self._closed = True
         await cancel(*self._tasks)
 
     async def _run(self, key: K) -> None:

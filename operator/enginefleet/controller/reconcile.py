@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from typing import NamedTuple
 
 import aiohttp
@@ -27,12 +26,13 @@ from enginefleet.controller.plan.spreading import Told, progress, with_falls
 from enginefleet.controller.pods import change_pods, ensure_pod_groups
 from enginefleet.controller.reading import RESYNC_SECONDS, Reading
 from enginefleet.controller.render.engine import choose_images
+from enginefleet.controller.render.images import ImageSource
 from enginefleet.controller.render.store import store_template
 from enginefleet.kube.client import Kube, KubeError, now
+from enginefleet.kube.lease import Lease
 from enginefleet.transport.agents import AgentLinks
 
 _REFUSED_SECONDS = 5.0
-_RELEASE = version("enginefleet")
 
 
 class Key(NamedTuple):
@@ -51,13 +51,16 @@ class Reconciler:
         key: Key,
         kube: Kube,
         session: aiohttp.ClientSession,
-        image_prefix: str,
+        images: ImageSource,
         wake: Callable[[], None],
+        lease: Lease | None = None,
     ) -> None:
         self.reading = Reading(kube, *key)
         self._key = key
         self._kube = kube
-        self._image_prefix = image_prefix
+        self._images = images
+        self._lease = lease
+        self._term = lease.term if lease else 0
         self._children = Children()
         self._children_of: tuple[str, int, Images] | None = None
         self._children_checked = 0.0
@@ -90,9 +93,10 @@ class Reconciler:
             await self._write([(each, plan_without_fleet(each, now())) for each in dependents])
             return RESYNC_SECONDS if dependents else None
 
-        images = choose_images(fleet, self._image_prefix, _RELEASE)
+        images = choose_images(fleet, self._images)
         children = await self._ensure_children(fleet, images)
         engines = await self._observe([pod for pod in pods if fleet.owns(pod)])
+        await self._outrank(engines)
         engines, self._told = with_falls(fleet.status.weights, engines, self._told)
         company = plan_company(fleet, seen.others)
         # Another spec deserves a fresh start.
@@ -172,10 +176,22 @@ class Reconciler:
         return await change_pods(self._kube, fleet, images, plan, store)
 
     async def _send(self, goals: dict[str, Goal], engines: list[Engine]) -> None:
-        outdated = [e.uid for e in engines if e.uid in goals and e.agent.goal != goals[e.uid].id]
         await asyncio.gather(
-            *(link.set_goal(goals[uid]) for uid in outdated if (link := self._agents.get(uid)))
+            *(
+                link.set_goal(goal.replace(term=self._term))
+                for engine in engines
+                if (goal := goals.get(engine.uid))
+                and (engine.agent.goal, engine.agent.term) != (goal.id, self._term)
+                and (link := self._agents.get(engine.uid))
+            )
         )
+
+    async def _outrank(self, engines: list[Engine]) -> None:
+        """A higher term is a successor's, or else it is from a Lease that is no longer in use."""
+        if (highest := max((engine.agent.term for engine in engines), default=0)) > self._term:
+            if self._lease and not await self._lease.is_held():
+                raise KubeError(409, "another operator leads")
+            self._term = highest + (self._lease.term if self._lease else 0)
 
     async def _write(
         self, statuses: Sequence[tuple[EngineFleet | ModelRollout | WeightGroup, Status]]

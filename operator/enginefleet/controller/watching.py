@@ -1,10 +1,12 @@
-"""The operator's process. kopf watches, and its events do nothing but wake a fleet.
+"""A leader's work. kopf watches, and its events do nothing but wake a fleet.
 
 kopf's indices are not used, because they keep objects that were deleted during a gap in the watch. Nor are
 its change handlers and timers, which would write annotations and finalizers into users' resources.
 """
 
+import asyncio
 import logging
+from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any, cast
 
@@ -18,8 +20,12 @@ from enginefleet.api.names import MANAGED_BY
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller.queue import Queue
 from enginefleet.controller.reconcile import Key, Reconciler
+from enginefleet.controller.render.images import ImageSource
 from enginefleet.kube.client import Kube
+from enginefleet.kube.lease import Lease
+from enginefleet.transport import serving
 from enginefleet.transport.calls import new_session
+from enginefleet.transport.waiting import cancel
 
 _RBAC = "rbac.authorization.k8s.io"
 _CHILDREN = (
@@ -37,10 +43,13 @@ _CHILDREN = (
 
 
 class Operator:
-    def __init__(self, kube: Kube, session: aiohttp.ClientSession, image_prefix: str) -> None:
+    def __init__(
+        self, kube: Kube, session: aiohttp.ClientSession, images: ImageSource, lease: Lease | None
+    ) -> None:
         self._kube = kube
         self._session = session
-        self._image_prefix = image_prefix
+        self._images = images
+        self._lease = lease
         self._queue = Queue(self._reconcile)
         self._fleets: dict[Key, Reconciler] = {}
 
@@ -52,7 +61,6 @@ class Operator:
             kopf.on.event(*child, registry=registry)(self._on_child)
             settings.watching.label_selectors[child] = ",".join(map("=".join, MANAGED_BY.items()))
         kopf.on.login(registry=registry)(kopf.login_via_client)
-        kopf.on.cleanup(registry=registry)(self._close)
 
     async def _on_fleet(self, *, event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
         for name in {body["metadata"]["name"], *body["spec"].get("placement", {}).get("group", ())}:
@@ -65,7 +73,11 @@ class Operator:
         self, *, event: kopf.RawEvent, body: kopf.Body, resource: kopf.Resource, **_: Any
     ) -> None:
         for owner in body["metadata"].get("ownerReferences", ()):
-            if owner["kind"] == EngineFleet.__name__:
+            # Anybody may name any owner. A fleet that exists is known from its own events.
+            if (
+                owner["kind"] == EngineFleet.__name__
+                and Key(body["metadata"]["namespace"], owner["name"]) in self._fleets
+            ):
                 reconciler = self._wake(owner["name"], event)
                 if reconciler and resource.plural != "pods" and not _is_only_counted(resource, event):
                     reconciler.distrust_children()
@@ -84,14 +96,14 @@ class Operator:
     async def _reconcile(self, key: Key) -> float | None:
         if key not in self._fleets:
             self._fleets[key] = Reconciler(
-                key, self._kube, self._session, self._image_prefix, lambda: self._queue.wake(key)
+                key, self._kube, self._session, self._images, lambda: self._queue.wake(key), self._lease
             )
         pause = await self._fleets[key].run()
         if pause is None:
             del self._fleets[key]
         return pause
 
-    async def _close(self, **_: Any) -> None:
+    async def close(self) -> None:
         await self._queue.close()
         for reconciler in list(self._fleets.values()):
             await reconciler.close()
@@ -104,21 +116,31 @@ def _is_only_counted(resource: kopf.Resource, event: kopf.RawEvent) -> bool:
     return resource.plural == "poddisruptionbudgets" and event["type"] == "MODIFIED" and seen
 
 
-async def run(image_prefix: str, namespaces: list[str]) -> None:
-    """Run until SIGTERM, for the given namespaces or, with none, for the whole cluster."""
+async def watch(images: ImageSource, namespaces: Sequence[str], lease: Lease | None) -> None:
+    """Reconcile the fleets of these namespaces, where "" is all. Returns if a watch fails for good."""
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # Or it logs a line for every event.
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     settings.posting.enabled = False
+    settings.scanning.disabled = True  # It would need to list the cluster's namespaces and CRDs.
+    settings.process.ultimate_exiting_timeout = None  # The process outlives kopf.
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
     settings.watching.connect_timeout = 10
     settings.networking.request_timeout = 30
     async with aclosing(await Kube.connect()) as kube, new_session() as session:
-        Operator(kube, session, image_prefix).register(registry, settings)
-        await kopf.operator(
+        operator = Operator(kube, session, images, lease)
+        operator.register(registry, settings)
+        # Not kopf.operator(), which on its way out cancels every task of the process.
+        tasks = await kopf.spawn_tasks(
             registry=registry,
             settings=settings,
             standalone=True,
-            clusterwide=not namespaces,
-            namespaces=namespaces,
+            clusterwide="" in namespaces,
+            namespaces=list(filter(None, namespaces)),
         )
+        serving.heed_signals()  # kopf has taken them over.
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await operator.close()
+            await cancel(*tasks)

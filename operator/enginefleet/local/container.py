@@ -97,6 +97,9 @@ class Container:
 
     async def stop(self, grace_seconds: float) -> None:
         self._stopping = True
+        if self.is_running and (pause := self._spec.get("lifecycle", {}).get("preStop")):
+            await asyncio.sleep(seconds := min(pause["sleep"]["seconds"], grace_seconds))
+            grace_seconds -= seconds
         await self._terminate(grace_seconds)
 
     async def _terminate(self, grace_seconds: float) -> None:
@@ -116,7 +119,8 @@ class Container:
                 self._check_supported()
                 await sandbox.volumes.sync()
                 command, variables = await sandbox.volumes.resolve(self._spec)
-                return command, base | {"TMPDIR": str(sandbox.temporary)} | variables
+                # The image's home is kept, for what engines cache there.
+                return command, base | {"TMPDIR": str(sandbox.temporary)} | variables | {"HOME": base["HOME"]}
             except (LocalError, KubeError) as error:
                 self._update(state={"waiting": {"reason": reason, "message": str(error)}})
                 await asyncio.sleep(_FIRST_BACKOFF_SECONDS if reason == "ErrImagePull" else 1)
@@ -124,7 +128,11 @@ class Container:
     def _check_supported(self) -> None:
         used = self._spec.keys() | self._sandbox.spec.keys()
         used |= {kind for probe in _PROBES for kind in self._spec.get(probe, {})}
-        if lacking := used & {"initContainers", "envFrom", "lifecycle", "exec", "tcpSocket", "grpc"}:
+        lacking = used & {"initContainers", "envFrom", "exec", "tcpSocket", "grpc"}
+        hooks = self._spec.get("lifecycle", {})
+        if lacking := lacking | {
+            f"lifecycle.{hook}" for hook in hooks if hook != "preStop" or "sleep" not in hooks[hook]
+        }:
             raise LocalError(f"the local cluster does not support {', '.join(sorted(lacking))}")
         if "command" not in self._spec:
             raise LocalError("the local cluster's images have no default command")

@@ -19,6 +19,7 @@ class Services:
     def __init__(self, pods: Callable[[], Iterable[Json]]) -> None:
         self._pods = pods
         self._routes: dict[tuple[str, int], tuple[Json, int | str]] = {}
+        self._chosen: dict[tuple[str, str], tuple[str, int]] = {}
         self._changes = Changes()
 
     def update(self, services: list[Json]) -> None:
@@ -49,9 +50,21 @@ class Services:
     ) -> None:
         with closing(writer), suppress(OSError):
             if endpoints := self._endpoints(*self._routes[address]):
-                pod_reader, pod_writer = await asyncio.open_connection(*random.choice(endpoints))
+                pod_reader, pod_writer = await asyncio.open_connection(
+                    *self._choose(address, writer, endpoints)
+                )
                 with closing(pod_writer):
                     await race(_copy(reader, pod_writer), _copy(pod_reader, writer))
+
+    def _choose(
+        self, address: tuple[str, int], client: asyncio.StreamWriter, endpoints: list[tuple[str, int]]
+    ) -> tuple[str, int]:
+        if self._routes[address][0]["spec"].get("sessionAffinity") != "ClientIP":
+            return random.choice(endpoints)
+        key = str(address), client.get_extra_info("peername")[0]
+        if self._chosen.get(key) not in endpoints:
+            self._chosen[key] = random.choice(endpoints)
+        return self._chosen[key]
 
     def _endpoints(self, service: Json, target: int | str) -> list[tuple[str, int]]:
         endpoints = []

@@ -8,9 +8,9 @@ from enginefleet.api.base import API_VERSION, GROUP, Json, describe
 from enginefleet.api.crd import RESOURCES
 from enginefleet.api.errors import SpecClashError
 from enginefleet.api.fleet import EngineFleet
-from enginefleet.api.names import DEFAULT_IMAGE_PREFIX
 from enginefleet.controller.render.engine import choose_images, engine_pods
 from enginefleet.controller.render.gateway import gateway_objects
+from enginefleet.controller.render.images import ImageSource
 from enginefleet.controller.render.store import store_pod
 from enginefleet.manifests.errors import ManifestError
 from enginefleet.manifests.schema import problems
@@ -58,7 +58,7 @@ def _render(fleet: EngineFleet) -> None:
     """Rendering is how the operator finds clashes."""
     if (pods := fleet.spec.shape.pods) > MAX_PODS_PER_ENGINE:
         raise ManifestError(f"spec.bundle: an engine has {pods:,} pods; the limit is {MAX_PODS_PER_ENGINE:,}")
-    images = choose_images(fleet, DEFAULT_IMAGE_PREFIX, "trial")
+    images = choose_images(fleet, ImageSource())
     gateway_objects(fleet, images)
     store_pod(fleet, images)
     engine_pods(fleet, images, 0, "trial")

@@ -30,6 +30,7 @@ HEADERS = web.RequestKey("headers", dict[str, str])
 """For the reply, even if that is an error."""
 _STREAM = web.RequestKey("stream", web.StreamResponse)
 EVENT_STREAM = "text/event-stream"
+_terminated = asyncio.Event()
 
 
 class Tokens:
@@ -178,15 +179,24 @@ async def relay(request: web.Request, upstream: aiohttp.ClientResponse) -> web.S
 
 
 @asynccontextmanager
-async def listening(app: web.Application, port: int, *, grace_seconds: float) -> AsyncIterator[None]:
-    """Serve on the pod's address. A client that disconnects cancels its handler and its work."""
+async def listening(
+    app: web.Application, port: int, *, grace_seconds: float, host: str | None = None
+) -> AsyncIterator[None]:
+    """Serve, by default on the pod's address. A client that disconnects cancels its handler and its work."""
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=grace_seconds)
     await runner.setup()
     try:
-        await web.TCPSite(runner, os.environ[POD_IP_ENV], port, backlog=4096).start()
+        await web.TCPSite(
+            runner, os.environ[POD_IP_ENV] if host is None else host or None, port, backlog=4096
+        ).start()
         yield
     finally:
         await runner.cleanup()
+
+
+def heed_signals() -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, _terminated.set)
 
 
 def run(main: Callable[[Callable[[], Awaitable[object]]], Coroutine[object, object, None]]) -> None:
@@ -194,9 +204,7 @@ def run(main: Callable[[Callable[[], Awaitable[object]]], Coroutine[object, obje
     logs.log_as_json()
 
     async def start() -> None:
-        terminated = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, terminated.set)
-        await main(terminated.wait)
+        heed_signals()
+        await main(_terminated.wait)
 
     uvloop.run(start())

@@ -9,6 +9,8 @@ from enginefleet.api.fleet import EngineFleet, FleetSpec, Images, ModelSpec, Sto
 from enginefleet.api.placement import Placement
 from enginefleet.api.reserved import argument_clashes
 from enginefleet.controller.render.agent import STAGING_PATH, agent_container, agent_pod
+from enginefleet.controller.render.defaults import with_defaults
+from enginefleet.controller.render.images import ImageSource
 from enginefleet.controller.render.parts import literal
 from enginefleet.controller.render.placement import placement
 from enginefleet.controller.render.template import check_variables, merge, with_template
@@ -28,7 +30,7 @@ class _Template(Model):
     placement: Placement
 
 
-def choose_images(fleet: EngineFleet, prefix: str, tag: str) -> Images:
+def choose_images(fleet: EngineFleet, source: ImageSource) -> Images:
     spec, pinned = fleet.spec, fleet.status.images
     template = _Template(
         config=engine_config(fleet),
@@ -36,10 +38,10 @@ def choose_images(fleet: EngineFleet, prefix: str, tag: str) -> Images:
         model=spec.model.replace(source="", volumes=spec.model.mounts),
         placement=spec.placement.replace(timeout_seconds=0),
     ).fingerprint()
-    if pinned and pinned.template == template:
-        return pinned
-    engine = spec.engine.image or f"{prefix}/{spec.engine.type}:{tag}"
-    return Images(template=template, engine=engine, gateway=f"{prefix}/operator:{tag}")
+    if not pinned or pinned.template != template:
+        engine = spec.engine.image or f"{source.prefix}/{spec.engine.type}:{source.tag}"
+        pinned = Images(template=template, engine=engine, gateway=f"{source.prefix}/operator:{source.tag}")
+    return pinned.replace(pull_policy=source.pull_policy, pull_secrets=source.pull_secrets)
 
 
 def engine_config(fleet: EngineFleet) -> EngineConfig:
@@ -90,8 +92,6 @@ def _pod(fleet: EngineFleet, images: Images, index: int, instance: str, rank: in
         env=_variables(fleet, rank),
         resources=resources(spec),
         mounts=[mount for mount, _ in volumes],
-        securityContext={"allowPrivilegeEscalation": False}
-        | ({"capabilities": {"add": ["IPC_LOCK"]}} if spec.bundle.rdma else {}),
     )
     variables = [variable.to_json() for variable in spec.engine.env]
     check_variables(variables, "spec.engine.env")
@@ -108,7 +108,16 @@ def _pod(fleet: EngineFleet, images: Images, index: int, instance: str, rank: in
         terminationGracePeriodSeconds=DRAIN_SECONDS + 15,
     )
     pod = merge(pod, placement(fleet, instance, rank), "spec.placement")
-    return with_template(pod, spec.engine.pod_template, "spec.engine.podTemplate")
+    cache = spec.model.cache
+    return with_defaults(
+        with_template(pod, spec.engine.pod_template, "spec.engine.podTemplate"),
+        images,
+        engine=True,
+        # Only root keeps a capability, or can write to a folder that the kubelet makes.
+        as_root=bool(spec.bundle.rdma or (cache and cache.host_path)),
+        capabilities=("IPC_LOCK",) if spec.bundle.rdma else (),
+        writes_claim=bool(cache and cache.claim_name),
+    )
 
 
 def _variables(fleet: EngineFleet, rank: int) -> list[Json]:

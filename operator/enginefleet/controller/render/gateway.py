@@ -11,6 +11,7 @@ from enginefleet.api.fleet import EngineFleet, Images
 from enginefleet.api.group import WeightGroup
 from enginefleet.api.placement import Ingress
 from enginefleet.api.rollout import ModelRollout
+from enginefleet.controller.render.defaults import with_defaults
 from enginefleet.controller.render.parts import (
     COMMON_ENV,
     TOKENS_MOUNT,
@@ -23,6 +24,7 @@ from enginefleet.controller.render.parts import (
 from enginefleet.controller.render.template import with_template
 
 _RBAC = "rbac.authorization.k8s.io"
+_PARTING_SECONDS = 5
 _KEY_PATH = "/var/run/enginefleet/external"
 
 
@@ -40,9 +42,25 @@ def gateway_objects(fleet: EngineFleet, images: Images) -> list[Json]:
         settings.pod_template,
         "spec.gateway.podTemplate",
     )
+    template = with_defaults(template, images)
+    spread = {"labelSelector": {"matchLabels": selector}, "topologyKey": "kubernetes.io/hostname"}
+    template["spec"].setdefault(
+        "topologySpreadConstraints",
+        [
+            spread
+            | {"maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway", "matchLabelKeys": ["pod-template-hash"]}
+        ],
+    )
+    several = settings.replicas > 1
+    budget = {
+        "selector": {"matchLabels": selector},
+        "maxUnavailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
     gateway = {
         "type": settings.service.type,
         "selector": selector,
+        "sessionAffinity": "ClientIP" if several else "None",
         "ports": [{"name": "http", "port": names.GATEWAY_PORT}],
     }
     return [
@@ -61,9 +79,10 @@ def gateway_objects(fleet: EngineFleet, images: Images) -> list[Json]:
             "apps/v1",
             "Deployment",
             name,
-            spec={"selector": {"matchLabels": selector}, "template": template},
+            spec={"replicas": settings.replicas, "selector": {"matchLabels": selector}, "template": template},
         ),
         _object(fleet, "v1", "Service", name, settings.service.annotations, spec=gateway),
+        *([_object(fleet, "policy/v1", "PodDisruptionBudget", name, spec=budget)] if several else []),
         *([_ingress(fleet, settings.ingress)] if settings.ingress else []),
         *([] if fleet.spec.engine.type == "external" else _around_engines(fleet)),
     ]
@@ -168,7 +187,8 @@ def _pod(fleet: EngineFleet, images: Images) -> Json:
         "ports": [{"name": "http", "containerPort": names.GATEWAY_PORT}],
         "resources": resources_of(fleet.spec.gateway),
         "volumeMounts": [TOKENS_MOUNT],
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        # Every node must have stopped sending it connections before it stops taking them.
+        "lifecycle": {"preStop": {"sleep": {"seconds": _PARTING_SECONDS}}},
         **probes(names.GATEWAY_PORT, startup_seconds=120),
     }
     volumes = [tokens_volume(fleet, "inference", "admin", "internal")]

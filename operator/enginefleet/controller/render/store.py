@@ -4,6 +4,7 @@ from enginefleet.api import names
 from enginefleet.api.base import Json
 from enginefleet.api.fleet import EngineFleet, Images
 from enginefleet.controller.render.agent import STAGING_PATH, agent_container, agent_pod
+from enginefleet.controller.render.defaults import with_defaults
 from enginefleet.controller.render.parts import resources_of
 from enginefleet.controller.render.template import with_template
 
@@ -25,7 +26,6 @@ def store_pod(fleet: EngineFleet, images: Images) -> Json:
             {"name": names.STAGING_ENV, "value": f"{STAGING_PATH}/{stem}-{fleet.metadata.uid}"},
         ],
         resources=resources_of(fleet.spec.sync.store),
-        securityContext={"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     )
     volume: Json = {"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}}
     pod = agent_pod(
@@ -36,4 +36,5 @@ def store_pod(fleet: EngineFleet, images: Images) -> Json:
         annotations={names.TEMPLATE_ANNOTATION: store_template(fleet)},
         volumes=[{"name": "staging", **volume}],
     )
-    return with_template(pod, fleet.spec.sync.store.pod_template, "spec.sync.store.podTemplate")
+    pod = with_template(pod, fleet.spec.sync.store.pod_template, "spec.sync.store.podTemplate")
+    return with_defaults(pod, images, writes_claim=bool(claim))
