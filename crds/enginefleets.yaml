@@ -46,6 +46,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
     schema:
       openAPIV3Schema:
         description: A set of identical inference engines behind one gateway.

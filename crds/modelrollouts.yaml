@@ -39,6 +39,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
     selectableFields:
     - jsonPath: .spec.fleet
     schema:

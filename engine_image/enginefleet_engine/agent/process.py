@@ -5,32 +5,38 @@ import os
 import re
 import signal
 import sys
-from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from enginefleet.api.errors import EngineFailedError
 from enginefleet.api.names import SHARED_MEMORY_ENV
 from enginefleet.transport.waiting import race
+from enginefleet_engine.agent.causes import Causes
 
 _STOP_SECONDS = 5
-_EXCEPTION = re.compile(r"\b(?:\w+(?:Error|Exception)|error|Value error)[:,] .*")
+# The container's own, under cgroups v2 and v1.
+_OOM_COUNTS = (Path("/sys/fs/cgroup/memory.events"), Path("/sys/fs/cgroup/memory/memory.oom_control"))
 _SEGMENTS = ("nccl-*", "psm_*", "torch_*", "cuda.shm.*", "sem.mp-*")
 
 
 class Process:
     def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
-        self.exceptions: deque[str] = deque(maxlen=50)
         self._name = name
         self._process = process
+        self.note_healthy()
+
+    def note_healthy(self) -> None:
+        """What has happened so far is not why it will end."""
+        self._causes, self._oom_kills = Causes(), _oom_kills()
 
     async def until_exit(self) -> NoReturn:
         """Copy the engine's output to the pod's log, and raise with the cause when the engine ends."""
         await race(self._copy_output(), self._exited())
-        causes = "; ".join(list(dict.fromkeys(self.exceptions))[:3]) or "see the pod's log"
-        raise EngineFailedError(f"{self._name} ended with status {await self._exited()}: {causes}")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._copy_output(), 0.1)  # Its last words may still be in the pipe.
+        status = await self._exited()
+        raise self._causes.error(self._name, status, oom_killed=_oom_kills() > self._oom_kills)
 
     async def stop(self) -> None:
         """Let the engine release its shared memory, then kill whatever is left of it."""
@@ -54,10 +60,13 @@ class Process:
             sys.stdout.buffer.flush()
             *lines, rest = (rest[-1000:] + chunk).split(b"\n")
             for line in lines:
-                if b"WARNING" not in line and (
-                    found := _EXCEPTION.search(line[:1000].decode(errors="replace"))
-                ):
-                    self.exceptions.append(found[0].strip()[:500])
+                self._causes.note(line[:1000].decode(errors="replace"))
+        self._causes.note(rest[:1000].decode(errors="replace"))
+
+
+def _oom_kills() -> int:
+    text = "".join(path.read_text() for path in _OOM_COUNTS if path.exists())
+    return sum(map(int, re.findall(r"^oom_kill (\d+)", text, re.MULTILINE)))
 
 
 @asynccontextmanager

@@ -57,7 +57,7 @@ class Ranks:
                 case steps.Keep():
                     # The engine is up. The side files stay, since it may read them again.
                     (self.model / WEIGHTS_FILE).unlink(missing_ok=True)
-                    self.process.exceptions.clear()
+                    self.process.note_healthy()
                 case steps.Trace():
                     await self._order(Order(trace=(await self.obtain(step.digest)).outline.tensors))
                 case steps.StageSwap():

@@ -18,6 +18,7 @@ _COMMON_COLUMNS = (
     Column("Reason", "string", f"{_READY}.reason"),
     Column("Age", "date", ".metadata.creationTimestamp"),
 )
+_WIDE_COLUMN = {"name": "Message", "type": "string", "jsonPath": f"{_READY}.message", "priority": 1}
 _SCALE = {
     "specReplicasPath": ".spec.replicas",
     "statusReplicasPath": ".status.replicas",
@@ -35,7 +36,8 @@ def definition(resource: type[Resource]) -> Json:
         "additionalPrinterColumns": [
             {"name": column.name, "type": column.type, "jsonPath": column.path}
             for column in resource.columns + _COMMON_COLUMNS
-        ],
+        ]
+        + [_WIDE_COLUMN],
     }
     if resource is EngineFleet:
         version["subresources"]["scale"] = _SCALE

@@ -133,6 +133,12 @@ class IncompleteError(FleetError):
     """Some prompts of a client's call lack samples. It is raised as its first cause's type too."""
 
 
+class OutOfMemoryError(FleetError):
+    """An engine ran out of GPU or host memory, or its weights leave no room for a KV cache."""
+
+    status = 502
+
+
 class UnsupportedEngineError(FleetError):
     """The image holds an engine version that this release cannot drive."""
 

@@ -14,6 +14,7 @@ from enginefleet.transport.agents import agent_url
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 # Kueue holds a pod back with a gate. Volcano says so of a pod that fits while its gang does not.
 _QUEUED = ("SchedulingGated", "Schedulable")
+_MAX_END = 200
 
 
 def by_engine(pods: Iterable[Json]) -> list[list[Json]]:
@@ -25,7 +26,7 @@ def by_engine(pods: Iterable[Json]) -> list[list[Json]]:
 
 
 def observe_engine(bodies: Sequence[Json], agent: AgentState | None) -> Engine:
-    meta, pods = bodies[0]["metadata"], tuple(map(_observe_pod, bodies))
+    meta, pods = bodies[0]["metadata"], tuple(map(observe_pod, bodies))
     notes, leader = meta.get("annotations", {}), pods[0] if pods[0].rank == 0 else None
     size = _number(notes.get(names.PODS_ANNOTATION, "1"))
     return Engine(
@@ -54,13 +55,15 @@ def _damage(pods: Sequence[Pod], size: int) -> str | None:
     return None
 
 
-def _observe_pod(body: Json) -> Pod:
+def observe_pod(body: Json) -> Pod:
     meta, status = body["metadata"], body.get("status", {})
     containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     scheduled: Json = next((c for c in status.get("conditions", ()) if c["type"] == "PodScheduled"), {})
     node = body.get("spec", {}).get("nodeName", "")
     since = scheduled.get("lastTransitionTime") or meta.get("creationTimestamp")
-    causes = [each["state"].get("waiting", {}) for each in containers] if node else [scheduled]
+    ready: Json = next((c for c in status.get("conditions", ()) if c["type"] == "Ready"), {})
+    causes = [_cause(each, ready) for each in containers] if node else [scheduled]
+    end = ": ".join(filter(None, [status.get("reason", status.get("phase")), status.get("message")]))
     ended = status.get("phase") in ("Failed", "Succeeded")
     return Pod(
         name=meta["name"],
@@ -71,9 +74,28 @@ def _observe_pod(body: Json) -> Pod:
         url=agent_url(body),
         running=any("running" in c["state"] for c in containers if c["name"] in ("engine", "store")),
         terminating="deletionTimestamp" in meta,
-        ended=status.get("reason", status["phase"]) if ended else None,
+        ended=end[:_MAX_END] if ended else None,
         trouble=next(filter(None, map(_trouble, causes)), None),
     )
+
+
+def _cause(container: Json, ready: Json) -> Json:
+    """Why it waits or, if its pod has not been ready since it last died, why it died."""
+    state = container["state"]
+    waiting: Json = state.get("waiting", {})
+    death = state.get("terminated") or container.get("lastState", {}).get("terminated", {})
+    has_recovered = "running" in state and (
+        container["ready"] or ready.get("lastTransitionTime", "") > state["running"].get("startedAt", "")
+    )
+    if not death.get("exitCode") or has_recovered or waiting.get("reason") not in (None, "CrashLoopBackOff"):
+        return waiting
+    name = container["name"]
+    if death.get("reason") == "OOMKilled":
+        return {"reason": "OutOfMemory", "message": f"container {name} was OOMKilled; it needs more memory"}
+    # Not the kubelet's message, which changes with every try.
+    why = death.get("message") or "see `kubectl logs --previous`"
+    message = f"container {name} ended with status {death['exitCode']}: {why}"
+    return {"reason": waiting.get("reason", "Restarting"), "message": message}
 
 
 def _trouble(cause: Json) -> Failure | None:

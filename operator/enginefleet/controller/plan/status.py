@@ -78,6 +78,9 @@ def fleet_verdict(
         return Verdict("Stalled", "RestartLimit", message)
     if trouble := next(filter(None, (engine.trouble for engine in current)), None):
         return Verdict("Reconciling", trouble.reason, trouble.message)
+    for engine in current:
+        if failure := engine.agent.failure:
+            return Verdict("Reconciling", failure.reason, f"{engine.pod} is restarting: {failure.message}")
     for backoff in restarts.waiting:
         return Verdict(
             "Reconciling", "BackOff", f"Engine {backoff.index} waits for new pods: {backoff.cause}"
@@ -85,7 +88,7 @@ def fleet_verdict(
     if any(engine.template != template for engine in current):
         return Verdict("Reconciling", "Replacing", "Engines are being replaced for the new spec")
     if serving != wanted or len(current) != wanted or (wanted and weights.active is None):
-        return Verdict("Reconciling", "Scaling", f"{serving} of {wanted} engines are serving")
+        return Verdict("Reconciling", "Scaling", f"{serving} of {wanted} engines are serving{_wait(current)}")
     if wanted and own_target:
         return Verdict("Reconciling", "Loading", "The new model.source is being loaded")
     if fleet.spec.sync.method == "delta" and not (store and store.present):
@@ -98,6 +101,18 @@ def fleet_verdict(
     if fleet.spec.engine.type == "external":
         return Verdict("Ready", "Forwarding", "The gateway forwards to the external model")
     return Verdict("Ready", "Serving", f"{serving} of {wanted} engines are serving")
+
+
+def _wait(engines: Sequence[Engine]) -> str:
+    """What the slowest of those that do not serve is at."""
+    idle = [engine for engine in engines if not engine.serving]
+    if not all(engine.running for engine in idle):
+        return "; containers are being created, which includes pulling the image"
+    if not all(engine.answers for engine in idle):
+        return "; the operator cannot reach some agents yet"
+    if not all(engine.agent.holds for engine in idle):
+        return "; the weights are being fetched"
+    return "; the weights are being loaded" if idle else ""
 
 
 def adapters_verdict(adapters: Sequence[AdapterStatus], engines: Sequence[Engine]) -> Verdict | None:

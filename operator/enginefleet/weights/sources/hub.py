@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from huggingface_hub import HfApi, hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from huggingface_hub.file_download import repo_folder_name
 
 from enginefleet.api.errors import CorruptCheckpointError, SourceUnavailableError
@@ -76,6 +76,11 @@ def locate(location: str, scratch: Path) -> Commit:
 def _explained() -> Iterator[None]:
     try:
         yield
+    except GatedRepoError as error:
+        raise SourceUnavailableError(
+            "the model is gated: ask for access on the hub, and name a token of that account in "
+            "spec.model.tokenSecret"
+        ) from error
     except HfHubHTTPError as error:
         status = error.response.status_code
         # The hub answers alike for a model that does not exist and one that the caller may not see.
