@@ -1,6 +1,9 @@
 """How a request tells the gateway's scheduler who sends it and what it demands. All of it is optional."""
 
+from pydantic import Field
+
 from enginefleet.api.base import Model
+from enginefleet.api.revision import Stamp
 
 ID_HEADER = "X-Request-Id"
 """Unique among pending requests. Every reply has it."""
@@ -32,3 +35,5 @@ class Pending(Counts):
     tags: dict[str, Counts]
     engines: dict[str, int]
     """The samples that each runs, for all gateways."""
+    weights: dict[str, Stamp] = Field(default_factory=dict)
+    """What each that takes requests serves."""

@@ -39,7 +39,7 @@ def application(view: View, tokens: serving.Tokens, inference: Inference) -> web
         if request.match_info.handler in for_admins:
             raise ForbiddenError("this route needs the admin token, and this is the inference token")
 
-    app = serving.application(authorize, ready=lambda: view.is_ready)
+    app = serving.application(authorize, ready=lambda: view.is_ready, scrape=inference.metrics.scrape)
     app.add_routes([*inference.routes(), *facts.open_routes(), *control])
     return app
 

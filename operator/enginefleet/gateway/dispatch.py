@@ -187,7 +187,10 @@ class Dispatch:
         if not isinstance(error, _ANOTHER_MAY_DO):
             return self.end(job, error)
         # A refusal or a vanished pod is not the request's doing, so only failures count.
-        job.failures += isinstance(error, errors.EngineFailedError)
+        if isinstance(error, errors.EngineFailedError):
+            job.failures += 1
+            about = {"request_id": job.id, "version": engine.version}
+            log.warning("engine %s failed a request: %s", engine.name, error, extra=about)
         if job.is_tied or job.failures == _ATTEMPTS:
             return self.end(job, errors.EngineFailedError(f"engine {engine.name}: {error}"))
         self._take_back(job)

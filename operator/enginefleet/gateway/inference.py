@@ -14,6 +14,7 @@ from enginefleet.api.publishing import FLEET_PATH, FleetInfo
 from enginefleet.gateway import intake
 from enginefleet.gateway.dispatch import Dispatch, Job
 from enginefleet.gateway.external import External
+from enginefleet.gateway.metrics import Metrics
 from enginefleet.gateway.prefixes import keys_of
 from enginefleet.gateway.readers import Readers
 from enginefleet.gateway.stock.facts import describe
@@ -48,6 +49,7 @@ class _Stream:
 class Inference:
     def __init__(self, view: View, external: External | None) -> None:
         self.dispatch = Dispatch(view)
+        self.metrics = Metrics(view, self.dispatch)
         self._view = view
         self._external = external
         self._readers = Readers()
@@ -66,7 +68,7 @@ class Inference:
             web.post(scheduling.ABORT_PATH, self._abort),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name}", self._model),
-            *(web.post(path, forward) for path in paths),
+            *(web.post(path, self.metrics.counting(path, forward)) for path in paths),
         ]
 
     async def _info(self, _: web.Request) -> web.Response:
@@ -81,9 +83,11 @@ class Inference:
         waiting = Counter(job.tag for job in scheduler.tickets.values() if not job.engine)
         tags = {tag: scheduling.Counts(active=active[tag], waiting=waiting[tag]) for tag in active | waiting}
         engines = {engine.name: engine.load for engine in scheduler.engines}
-        return serving.reply(
-            scheduling.Pending(active=active.total(), waiting=waiting.total(), tags=tags, engines=engines)
-        )
+        weights = {
+            link.name: link.state.live for link in self._view.serving() if link.state and link.state.live
+        }
+        counts = {"active": active.total(), "waiting": waiting.total()}
+        return serving.reply(scheduling.Pending(**counts, tags=tags, engines=engines, weights=weights))
 
     async def _abort(self, request: web.Request) -> web.Response:
         names = (await serving.parse(request, scheduling.AbortRequest)).ids
