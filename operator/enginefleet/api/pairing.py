@@ -1,5 +1,7 @@
 """Whether a rollout or a group counts for the fleet that it names."""
 
+from collections.abc import Sequence
+
 from enginefleet.api.errors import Failure
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.group import WeightGroup
@@ -20,3 +22,8 @@ def objection_to(dependent: ModelRollout | WeightGroup, fleet: EngineFleet) -> F
     elif dependent.spec.backend == "nccl" and fleet.spec.bundle.device == "cpu":
         return Failure(reason="WrongBackend", message="The fleet runs on CPUs, so spec.backend must be gloo")
     return None
+
+
+def in_force(fleet: EngineFleet, rollouts: Sequence[ModelRollout]) -> ModelRollout:
+    """Or the oldest, whose condition says why none is."""
+    return next((each for each in rollouts if not objection_to(each, fleet)), rollouts[0])

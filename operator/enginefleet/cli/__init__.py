@@ -13,12 +13,16 @@ import typer
 
 from enginefleet.api.errors import FleetError
 from enginefleet.api.names import DEFAULT_IMAGE_PREFIX
-from enginefleet.cli import rollout, shipped
+from enginefleet.cli import flags, rollout, shipped
+from enginefleet.cli.text import printable
 from enginefleet.local.home import Home, LocalError
 from enginefleet.manifests.errors import ManifestError
 
 app = typer.Typer(
-    help="Fleets of inference engines on Kubernetes.", no_args_is_help=True, pretty_exceptions_enable=False
+    cls=flags.Commands,
+    help="Fleets of inference engines on Kubernetes.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
 )
 local = typer.Typer(help="A cluster on this machine, with no root, Docker or GPU.", no_args_is_help=True)
 app.add_typer(local, name="local")
@@ -37,14 +41,18 @@ Input = Annotated[str, typer.Argument(metavar="FILE", help="A YAML file, or - fo
 
 
 def _tell(kind: str, message: object) -> None:
-    """One line, whatever a user's file has put into the message."""
-    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(message))
-    typer.echo(f"{kind}: {text}", err=True)
+    typer.echo(f"{kind}: {printable(message)}", err=True)
 
 
 def _fail(message: object) -> NoReturn:
     typer.echo(f"error: {message}", err=True)
     raise typer.Exit(1)
+
+
+def _is_json(output: str) -> bool:
+    if output not in ("table", "json"):
+        _fail("--output must be table or json")
+    return output == "json"
 
 
 @contextmanager
@@ -129,6 +137,26 @@ def operator(
 
 
 @app.command()
+def status(
+    name: Annotated[str | None, typer.Argument(help="One fleet. By default, all.")] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Show each change, until interrupted.")
+    ] = False,
+    output: Annotated[str, typer.Option("--output", "-o", help="table or json.")] = "table",
+    namespace: flags.Namespace = None,
+    everywhere: flags.AllNamespaces = False,
+    kubeconfig: flags.Kubeconfig = None,
+    context: flags.Context = None,
+) -> None:
+    """Show fleets' engines, nodes, versions, load and rollouts."""
+    from enginefleet.cli.status import show
+
+    as_json = _is_json(output)
+    target = flags.Target(namespace, everywhere, kubeconfig, context)
+    target.run(lambda kube, where: show(kube, where, name, as_json=as_json, watch=watch))
+
+
+@app.command()
 def plan(
     path: Input,
     size: Annotated[
@@ -143,11 +171,10 @@ def plan(
         from enginefleet.manifests import documents, fleets
         from enginefleet.manifests.plan import plan_fleets
 
-    if output not in ("table", "json"):
-        _fail("--output must be table or json")
+    as_json = _is_json(output)
     with _reading(path) as file:
         planned = plan_fleets(fleets.fleets_in(documents.read_objects(file)), size or [])
-    typer.echo(planned.model_dump_json(indent=2) if output == "json" else plan_text(planned))
+    typer.echo(planned.model_dump_json(indent=2) if as_json else plan_text(planned))
     for warning in planned.warnings:
         _tell("warning", warning)
 

@@ -1,7 +1,8 @@
 """A plan as text. It is plain, so that a narrow terminal or a pipe never cuts a figure."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from enginefleet.cli.text import columns
 from enginefleet.manifests.plan import FleetPlan, Plan, PlannedBundle, Totals
 from enginefleet.manifests.sizing import Need, decimal, gibibytes
 
@@ -25,7 +26,7 @@ def _fleet(fleet: FleetPlan) -> Iterator[str]:
     yield f"  Together: {_totals(fleet.totals)}"
     size = fleet.checkpoint_bytes
     yield f"  A checkpoint of {decimal(size) if size else 'size S (see --size)'} needs:"
-    yield from _columns([[each.where, _amount(each), each.remark] for each in fleet.needs], "    ")
+    yield from columns([[each.where, _amount(each), each.remark] for each in fleet.needs], "    ")
 
 
 def _bundles(fleet: FleetPlan) -> list[str]:
@@ -34,8 +35,8 @@ def _bundles(fleet: FleetPlan) -> list[str]:
         return []
     header = ["BUNDLE", "ENGINE", "NODE RANK", "GPUS", "RANKS", "RANK OFFSET" if fleet.world_size else ""]
     if len(bundles) <= _MAX_ROWS:
-        return _columns([header, *map(_row, bundles)], "  ")
-    lines = _columns([header, *map(_row, bundles[:_HEAD] + bundles[-_TAIL:])], "  ")
+        return columns([header, *map(_row, bundles)], "  ")
+    lines = columns([header, *map(_row, bundles[:_HEAD] + bundles[-_TAIL:])], "  ")
     lines.insert(1 + _HEAD, f"  ... {len(bundles) - _HEAD - _TAIL:,} more; -o json lists all")
     return lines
 
@@ -45,11 +46,6 @@ def _row(bundle: PlannedBundle) -> list[str]:
     ranks = first if first == last else f"{first}-{last}"
     cells = (bundle.id, bundle.engine, bundle.node_rank, bundle.gpus, ranks, bundle.rank_offset or "")
     return [str(cell) for cell in cells]
-
-
-def _columns(rows: Sequence[Sequence[str]], indent: str) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _amount(need: Need) -> str:

@@ -2,29 +2,25 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from enginefleet.api.base import Json
-from enginefleet.api.errors import FleetError, InvalidRequestError, NotFoundError
+from enginefleet.api.errors import InvalidRequestError, NotFoundError
 from enginefleet.api.fleet import EngineFleet
-from enginefleet.api.pairing import objection_to
+from enginefleet.api.pairing import in_force
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.api.strategy import ABORT_ANNOTATION, PROMOTE_ANNOTATION
+from enginefleet.cli.flags import AllNamespaces, Commands, Context, Kubeconfig, Namespace, Target, find_fleets
 
 if TYPE_CHECKING:
     from enginefleet.kube.client import Kube
 
-app = typer.Typer(help="Follow and steer a fleet's rollout.", no_args_is_help=True)
+app = typer.Typer(cls=Commands, help="Follow and steer a fleet's rollout.", no_args_is_help=True)
 
 FleetName = Annotated[str, typer.Argument(metavar="FLEET")]
-Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="By default, the context's.")]
-Kubeconfig = Annotated[Path | None, typer.Option(help="By default, KUBECONFIG or ~/.kube/config.")]
-Context = Annotated[str | None, typer.Option(help="By default, the current one.")]
 
 _POLL_SECONDS = 0.5
 
@@ -37,11 +33,10 @@ class _Subject:
 
     async def read(self) -> tuple[EngineFleet, ModelRollout]:
         rollouts = await self.kube.of_fleet(ModelRollout, self.namespace, self.name)
-        if (fleet := await self.kube.read(EngineFleet, self.namespace, self.name)) is None:
-            raise NotFoundError(f"there is no EngineFleet {self.name} in namespace {self.namespace}")
+        (fleet,) = await find_fleets(self.kube, self.namespace, self.name)
         if not rollouts:
             raise NotFoundError(f"fleet {self.name} has no ModelRollout")
-        return fleet, next((each for each in rollouts if not objection_to(each, fleet)), rollouts[0])
+        return fleet, in_force(fleet, rollouts)
 
     async def merge(self, rollout: ModelRollout, patch: Json) -> None:
         from enginefleet.kube.client import Kind
@@ -50,24 +45,14 @@ class _Subject:
         await self.kube.request("PATCH", path, patch, content_type="application/merge-patch+json")
 
 
-def _run(
-    work: Callable[[_Subject], Awaitable[None]],
-    name: str,
-    namespace: str | None,
-    kubeconfig: Path | None,
-    context: str | None,
-) -> None:
-    from enginefleet.kube.client import Kube, KubeError
+def _run(work: Callable[[_Subject], Awaitable[None]], name: str, target: Target) -> None:
+    async def on_subject(kube: "Kube", namespace: str | None) -> None:
+        found = [each.metadata.namespace for each in await find_fleets(kube, namespace, name)]
+        if len(found) > 1:
+            raise InvalidRequestError(f"there is a fleet {name} in {' and in '.join(found)}; choose with -n")
+        await work(_Subject(kube, found[0], name))
 
-    async def connected() -> None:
-        async with aclosing(await Kube.connect(kubeconfig, context)) as kube:
-            await work(_Subject(kube, namespace or kube.namespace, name))
-
-    try:
-        asyncio.run(connected())
-    except (FleetError, KubeError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
+    target.run(on_subject)
 
 
 @app.command()
@@ -75,6 +60,7 @@ def status(
     fleet: FleetName,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Go on until it is ready or stalled.")] = False,
     namespace: Namespace = None,
+    everywhere: AllNamespaces = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
@@ -97,12 +83,16 @@ def status(
                 return
             await asyncio.sleep(_POLL_SECONDS)
 
-    _run(work, fleet, namespace, kubeconfig, context)
+    _run(work, fleet, Target(namespace, everywhere, kubeconfig, context))
 
 
 @app.command()
 def history(
-    fleet: FleetName, namespace: Namespace = None, kubeconfig: Kubeconfig = None, context: Context = None
+    fleet: FleetName,
+    namespace: Namespace = None,
+    everywhere: AllNamespaces = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
 ) -> None:
     """List the revisions that the fleet has served, newest first."""
 
@@ -112,7 +102,7 @@ def history(
             source = each.pinned_source or each.source or "sent by a trainer"
             typer.echo(f"{each.serial:<7} {each.version:<9} {each.digest}  {source}")
 
-    _run(work, fleet, namespace, kubeconfig, context)
+    _run(work, fleet, Target(namespace, everywhere, kubeconfig, context))
 
 
 @app.command()
@@ -122,6 +112,7 @@ def undo(
         int | None, typer.Option(help="By default, the last that is not the spec's.")
     ] = None,
     namespace: Namespace = None,
+    everywhere: AllNamespaces = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
@@ -141,7 +132,7 @@ def undo(
         await subject.merge(rollout, {"spec": {"version": earlier[0].version, "source": earlier[0].source}})
         typer.echo(f"Going back to version {earlier[0].version}")
 
-    _run(work, fleet, namespace, kubeconfig, context)
+    _run(work, fleet, Target(namespace, everywhere, kubeconfig, context))
 
 
 @app.command()
@@ -149,6 +140,7 @@ def promote(
     fleet: FleetName,
     full: Annotated[bool, typer.Option("--full", help="Skip all further steps.")] = False,
     namespace: Namespace = None,
+    everywhere: AllNamespaces = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
@@ -163,12 +155,16 @@ def promote(
         await subject.merge(rollout, {"metadata": {"annotations": {PROMOTE_ANNOTATION: note}}})
         typer.echo(f"Promoting version {target.version}")
 
-    _run(work, fleet, namespace, kubeconfig, context)
+    _run(work, fleet, Target(namespace, everywhere, kubeconfig, context))
 
 
 @app.command()
 def abort(
-    fleet: FleetName, namespace: Namespace = None, kubeconfig: Kubeconfig = None, context: Context = None
+    fleet: FleetName,
+    namespace: Namespace = None,
+    everywhere: AllNamespaces = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
 ) -> None:
     """Give the version in flight up, until the spec changes."""
 
@@ -182,4 +178,4 @@ def abort(
         )
         typer.echo(f"Aborting version {target.version}")
 
-    _run(work, fleet, namespace, kubeconfig, context)
+    _run(work, fleet, Target(namespace, everywhere, kubeconfig, context))

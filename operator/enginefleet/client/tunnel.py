@@ -2,8 +2,9 @@
 
 import asyncio
 import base64
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -48,7 +49,8 @@ async def locate(
     token = base64.b64decode(secret["data"]["admin"]).decode().strip()
     if kubeconfig is None and context is None and in_cluster():
         return names.url(namespace), token, kube.server
-    return await resources.enter_async_context(_tunnel(kube, namespace, names)), token, kube.server
+    choose = partial(_ready_gateway, kube, namespace, names)
+    return await resources.enter_async_context(tunnel(kube, namespace, choose)), token, kube.server
 
 
 async def _ready_gateway(kube: Kube, namespace: str, names: Names) -> str | None:
@@ -57,14 +59,16 @@ async def _ready_gateway(kube: Kube, namespace: str, names: Names) -> str | None
 
 
 @asynccontextmanager
-async def _tunnel(kube: Kube, namespace: str, names: Names) -> AsyncIterator[str]:
-    """A loopback URL. Each connection finds the gateway's pod anew, so the tunnel outlasts that pod."""
+async def tunnel(
+    kube: Kube, namespace: str, choose: Callable[[], Awaitable[str | None]]
+) -> AsyncIterator[str]:
+    """A loopback URL. Each connection chooses a gateway's pod anew, so the tunnel outlasts that pod."""
     connections: set[asyncio.Task[None]] = set()
 
     async def forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # On any failure the connection just closes, which the client reports and retries.
         with closing(writer), suppress(KubeError, OSError, aiohttp.ClientError):
-            if pod := await _ready_gateway(kube, namespace, names):
+            if pod := await choose():
                 await portforward.forward(kube, namespace, pod, GATEWAY_PORT, reader, writer)
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

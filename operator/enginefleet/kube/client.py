@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -66,6 +66,14 @@ def is_ready(pod: Json) -> bool:
     conditions = pod.get("status", {}).get("conditions", ())
     ready = any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
     return ready and "deletionTimestamp" not in pod["metadata"]
+
+
+def oldest_first(resources: Iterable[R]) -> list[R]:
+    """Without those that are being deleted."""
+    return sorted(
+        (each for each in resources if not each.metadata.deletion_timestamp),
+        key=lambda each: (each.metadata.creation_timestamp, each.metadata.name),
+    )
 
 
 def in_cluster() -> bool:
@@ -172,11 +180,7 @@ class Kube:
     async def of_fleet(self, resource: type[R], namespace: str, fleet: str) -> list[R]:
         """The rollouts or groups that name a fleet. The first, which is the oldest, is the one in force."""
         bodies = await self.items(Kind.of(resource).path(namespace), fieldSelector=f"spec.fleet={fleet}")
-        found = (resource.model_validate(body) for body in bodies)
-        return sorted(
-            (each for each in found if not each.metadata.deletion_timestamp),
-            key=lambda each: (each.metadata.creation_timestamp, each.metadata.name),
-        )
+        return oldest_first(map(resource.model_validate, bodies))
 
     async def write_status(self, resource: Resource, status: Status) -> str:
         """Returns the new resource version. Fails with 409 if the object has changed since it was read."""
