@@ -26,7 +26,8 @@ def test_the_source_root_does_not_shadow_pythons_operator_module():
 
 
 def test_importing_the_client_loads_nothing_heavy():
-    script = "import sys, enginefleet; print(*{'torch', 'kopf', 'kubernetes', 'uvloop'} & sys.modules.keys())"
+    heavy = {"torch", "kopf", "kubernetes", "uvloop", "rich", "numpy"}
+    script = f"import sys, enginefleet; print(*{heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
 
 
@@ -37,7 +38,7 @@ def test_the_client_refuses_mistakes_before_it_connects():
         assert fleet.generate([]) == []
         with pytest.raises(InvalidRequestError, match=r"write \[prompt\]"):
             fleet.generate("one prompt")
-        with pytest.raises(InvalidRequestError, match="n: Input should be greater"):
+        with pytest.raises(InvalidRequestError, match="n must be a whole number"):
             fleet.generate(["a"], n=0)
         for version in (1.5, -1, "3"):
             with pytest.raises(InvalidRequestError, match="whole number"):

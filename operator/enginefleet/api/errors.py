@@ -118,7 +118,7 @@ class BadReplyError(FleetError):
 
 
 class ForeignReplyError(FleetError):
-    """A reply has another client's tag or another request's id. A proxy on the way mixes replies up."""
+    """A reply has another client's tag. A proxy on the way mixes replies up."""
 
     status = 502
 
@@ -127,10 +127,6 @@ class TemplateError(FleetError):
     """The chat template renders a conversation so that the assistant's tokens cannot be told exactly."""
 
     status = 422
-
-
-class IncompleteError(FleetError):
-    """Some prompts of a client's call lack samples. It is raised as its first cause's type too."""
 
 
 class OutOfMemoryError(FleetError):

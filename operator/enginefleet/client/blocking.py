@@ -1,23 +1,26 @@
 """The blocking client: the asynchronous one, on a thread of its own."""
 
 import asyncio
+import functools
 import threading
 import weakref
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError
-from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
 from enginefleet.api.errors import InvalidRequestError
 from enginefleet.api.publishing import Published
-from enginefleet.api.scheduling import DEFAULT_TIMEOUT_SECONDS
-from enginefleet.client.experience import Experience
-from enginefleet.client.fleet import AsyncFleet, Prompt, Publishing, Sampling, Source
+from enginefleet.client.conversation import AsyncConversation
+from enginefleet.client.fleet import AsyncFleet, Connecting
+from enginefleet.client.options import Scoring, Tokens
+from enginefleet.client.pending import PendingPublish
+from enginefleet.client.publishing import PublishOptions, Source, gpu_of_caller
 from enginefleet.transport.waiting import cancel
 
 if TYPE_CHECKING:
-    from enginefleet.weights.naming import Convert, Weights
+    from enginefleet.weights.naming import Weights
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -55,43 +58,63 @@ class _Thread:
 async def _finish(fleet: AsyncFleet | None) -> None:
     await cancel(*asyncio.all_tasks() - {asyncio.current_task()})
     if fleet:
-        await fleet.close()
+        await fleet.close(wait=False)
 
 
-class Fleet:
-    """`AsyncFleet` with blocking calls, which any number of threads may make at once."""
+class _Twin:
+    """Stands for an asynchronous object."""
 
-    def __init__(
-        self,
-        url: str,
-        *,
-        token: str,
-        timeout: float = DEFAULT_TIMEOUT_SECONDS,
-        master_address: str | None = None,
-    ) -> None:
-        self._adopt(AsyncFleet(url, token=token, timeout=timeout, master_address=master_address), _Thread())
+    _thread: _Thread
+    _inner: Any
 
-    @classmethod
-    def from_cluster(
-        cls,
-        name: str,
-        *,
-        namespace: str | None = None,
-        kubeconfig: str | Path | None = None,
-        context: str | None = None,
-        timeout: float = DEFAULT_TIMEOUT_SECONDS,
-        master_address: str | None = None,
-    ) -> Self:
-        """See `AsyncFleet.from_cluster`."""
-        finding = AsyncFleet.from_cluster(
-            name,
-            namespace=namespace,
-            kubeconfig=kubeconfig,
-            context=context,
-            timeout=timeout,
-            master_address=master_address,
-        )
-        fleet, thread = cls.__new__(cls), _Thread()
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[_Twin, P], T]:
+    @functools.wraps(method)
+    def call(twin: _Twin, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return twin._thread.run(method(twin._inner, *args, **kwargs))
+
+    return call
+
+
+def _direct(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[_Twin, P], T]:
+    @functools.wraps(method)
+    def call(twin: _Twin, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(twin._inner, *args, **kwargs)
+
+    return call
+
+
+class Conversation(_Twin):
+    """`AsyncConversation` with blocking calls."""
+
+    def __init__(self, fleet: _Twin, inner: AsyncConversation) -> None:
+        self._fleet = fleet  # Which closes when nothing refers to it.
+        self._thread = fleet._thread
+        self._inner = inner
+
+    generate = _blocking(AsyncConversation.generate)
+    add = _direct(AsyncConversation.add)
+    extend = _direct(AsyncConversation.extend)
+    experience = _direct(AsyncConversation.experience)
+
+
+def _conversing(
+    method: Callable[Concatenate[Any, P], AsyncConversation],
+) -> Callable[Concatenate[_Twin, P], Conversation]:
+    @functools.wraps(method)
+    def call(twin: _Twin, /, *args: P.args, **kwargs: P.kwargs) -> Conversation:
+        return Conversation(twin, method(twin._inner, *args, **kwargs))
+
+    return call
+
+
+def _connecting(find: Callable[P, Coroutine[Any, Any, AsyncFleet]]) -> Callable[P, "Fleet"]:
+    @functools.wraps(find)
+    def call(*args: P.args, **kwargs: P.kwargs) -> "Fleet":
+        finding = find(*args, **kwargs)
+        fleet, thread = Fleet.__new__(Fleet), _Thread()
         try:
             fleet._adopt(thread.run(finding), thread)
         except BaseException:
@@ -99,44 +122,91 @@ class Fleet:
             raise
         return fleet
 
+    return call
+
+
+class Fleet(_Twin):
+    """`AsyncFleet` with blocking calls, which any number of threads may make at once."""
+
+    _inner: AsyncFleet
+
+    def __init__(self, url: str, *, token: str, **options: Unpack[Connecting]) -> None:
+        self._adopt(AsyncFleet(url, token=token, **options), _Thread())
+
     def _adopt(self, fleet: AsyncFleet, thread: _Thread) -> None:
-        self._fleet = fleet
+        self._inner = fleet
         self._thread = thread
-        self._close = weakref.finalize(self, thread.stop, fleet)
+        self._stop = weakref.finalize(self, thread.stop, fleet)
         self.url = fleet.url
         self.token = fleet.token
+        self.tag = fleet.tag
+        self.counters = fleet.counters
+
+    from_cluster = staticmethod(_connecting(AsyncFleet.from_cluster))
+    generate = _blocking(AsyncFleet.generate)
+    chat = _blocking(AsyncFleet.chat)
+    conversation = _conversing(AsyncFleet.conversation)
+    to_experience = _blocking(AsyncFleet.to_experience)
+    encode = _blocking(AsyncFleet.encode)
+    word_array = _blocking(AsyncFleet.word_array)
+    pending = _blocking(AsyncFleet.pending)
+    abort = _blocking(AsyncFleet.abort)
+    dry_run = _blocking(AsyncFleet.dry_run)
+    verify = _blocking(AsyncFleet.verify)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error: object, *_: object) -> None:
+        self.close(wait=error is None)
 
-    def close(self) -> None:
+    def close(self, *, wait: bool = True) -> None:
         """See `AsyncFleet.close`."""
-        self._close()
+        try:
+            if wait and self._stop.alive:
+                self._thread.run(self._inner._succession.finish())
+        finally:
+            self._stop()
 
     @property
     def version(self) -> int | None:
         """The version that the fleet serves, or None before its first."""
-        return self._thread.run(self._fleet.version())
+        return self._thread.run(self._inner.version())
 
-    def generate(
-        self, prompts: Sequence[Prompt], *, timeout: float | None = None, **sampling: Unpack[Sampling]
-    ) -> list[list[Experience]]:
-        """See `AsyncFleet.generate`."""
-        return self._thread.run(self._fleet.generate(prompts, timeout=timeout, **sampling))
+    # A type checker cannot follow overloads through `_blocking`.
+    @overload
+    def logprobs(self, tokens: Sequence[Tokens], **options: Unpack[Scoring]) -> list[list[float]]: ...
+    @overload
+    def logprobs(self, tokens: Tokens, **options: Unpack[Scoring]) -> list[float]: ...
+    def logprobs(self, tokens: Any, **options: Unpack[Scoring]) -> Any:
+        """See `AsyncFleet.logprobs`."""
+        return self._thread.run(self._inner.logprobs(tokens, **options))
 
+    @overload
     def publish(
-        self, weights: "Weights | Source", *, version: int, **options: Unpack[Publishing]
-    ) -> Published:
+        self,
+        weights: "Weights | Source",
+        *,
+        version: int,
+        wait: Literal[True] = True,
+        **options: Unpack[PublishOptions],
+    ) -> Published: ...
+    @overload
+    def publish(
+        self,
+        weights: "Weights | Source",
+        *,
+        version: int,
+        wait: Literal[False],
+        **options: Unpack[PublishOptions],
+    ) -> PendingPublish: ...
+    def publish(
+        self,
+        weights: "Weights | Source",
+        *,
+        version: int,
+        wait: bool = True,
+        **options: Unpack[PublishOptions],
+    ) -> Published | PendingPublish:
         """See `AsyncFleet.publish`."""
-        return self._thread.run(self._fleet._prepare_publish(weights, version, options))
-
-    def dry_run(self, weights: "Weights", *, convert: "Convert | None" = None) -> dict[str, str]:
-        """See `AsyncFleet.dry_run`."""
-        return self._thread.run(self._fleet.dry_run(weights, convert=convert))
-
-    def verify(self) -> list[str]:
-        """See `AsyncFleet.verify`."""
-        return self._thread.run(self._fleet.verify())
+        return self._thread.run(self._inner._publish(weights, version, gpu_of_caller(weights), wait, options))

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from enginefleet.api.errors import BadReplyError
@@ -104,6 +104,35 @@ def from_sample(prompt: list[int], sample: Sample) -> Experience:
         top_logprobs=sample.top_logprobs,
         logits=_unpacked(sample.logits) if sample.logits else None,
         routed_experts=_unpacked(sample.routed_experts) if sample.routed_experts else None,
+    )
+
+
+def joined(earlier: Experience, turn: Experience) -> Experience:
+    """`turn` has all of `earlier` at the start of its prompt."""
+    gap = turn.prompt_length - len(earlier.tokens)
+    offset = turn.prompt_length - earlier.prompt_length
+    logprobs = tops = experts = None
+    if earlier.logprobs is not None and turn.logprobs is not None:
+        logprobs = earlier.logprobs + [0.0] * gap + turn.logprobs
+    if earlier.top_logprobs is not None and turn.top_logprobs is not None:
+        tops = earlier.top_logprobs + [{} for _ in range(gap)] + turn.top_logprobs
+    if earlier.routed_experts is not None and turn.routed_experts is not None:
+        experts = turn.routed_experts.copy()
+        experts[: len(earlier.routed_experts)] = earlier.routed_experts  # As when they were sampled.
+    return replace(
+        turn,
+        prompt_length=earlier.prompt_length,
+        logprobs=logprobs,
+        action_mask=earlier.action_mask + [0] * gap + turn.action_mask,
+        # Given tokens count as of the weights that went on from them, so that min() tells the staleness.
+        versions=earlier.versions + (turn.versions[:1] or earlier.versions[-1:]) * gap + turn.versions,
+        serials=earlier.serials + (turn.serials[:1] or earlier.serials[-1:]) * gap + turn.serials,
+        text=earlier.text + turn.text,
+        resumed_at=earlier.resumed_at + [offset + count for count in turn.resumed_at],
+        fallback=earlier.fallback or turn.fallback,
+        top_logprobs=tops,
+        logits=None,
+        routed_experts=experts,
     )
 
 

@@ -1,90 +1,101 @@
 """The asynchronous client."""
 
 import asyncio
-import operator
-import time
-from collections.abc import Coroutine, Sequence
-from contextlib import AsyncExitStack
+import os
+import secrets
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Literal, Self, TypedDict, Unpack, cast, overload
 
-from pydantic import ValidationError
-from yarl import URL
+import aiohttp
 
-from enginefleet.api.base import MAX_INT64, describe
-from enginefleet.api.errors import InvalidRequestError, UnavailableError
-from enginefleet.api.generation import (
-    GENERATE_PATH,
-    GenerateReply,
-    GenerateRequest,
-)
+from enginefleet.api import errors, scheduling
+from enginefleet.api.base import Json
+from enginefleet.api.generation import Chat, EncodeReply
 from enginefleet.api.publishing import FLEET_PATH, VERIFY_PATH, FleetInfo, Published, Verification
-from enginefleet.api.scheduling import DEFAULT_TIMEOUT_SECONDS, TIMEOUT_HEADER
-from enginefleet.client.announcing import Announcer
-from enginefleet.client.experience import Experience, from_sample
-from enginefleet.transport.calls import ConnectionLost, Peer, limit, new_session
-from enginefleet.transport.waiting import together
+from enginefleet.client import addressing, scoring, templates, words
+from enginefleet.client.batch import plan
+from enginefleet.client.calling import Call, Caller, Counters, room_for_requests
+from enginefleet.client.conversation import AsyncConversation
+from enginefleet.client.experience import Experience
+from enginefleet.client.fallback import Fallback
+from enginefleet.client.generating import Generation
+from enginefleet.client.options import (
+    Calling,
+    Generating,
+    PerPrompt,
+    Prompt,
+    Scoring,
+    Tokens,
+    Words,
+    check_names,
+    plain,
+    whole_number,
+)
+from enginefleet.client.outcome import Groups
+from enginefleet.client.pacing import Clock, Retry
+from enginefleet.client.pending import PendingPublish
+from enginefleet.client.progress import progress
+from enginefleet.client.publishing import Publishing, PublishOptions, Source, gpu_of_caller
+from enginefleet.client.sending import HttpReply, HttpRequest, Transport, send
+from enginefleet.client.succession import Succession
+from enginefleet.transport.calls import Peer, limit, new_session
+from enginefleet.transport.waiting import Requests, deadline
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+    import numpy as np
+    from numpy.typing import NDArray
 
-    from enginefleet.client.publisher import Publisher
     from enginefleet.weights.naming import Convert, Weights
 
-Prompt = str | Sequence[int]
-Source = str | Path
-
-_PROMPTS_AT_ONCE = 512
-_RECONNECT_SECONDS = 30.0
-
-
-class Sampling(TypedDict, total=False):
-    n: int
-    max_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int | None
-    stop_token_ids: list[int]
-    ignore_eos: bool
-    adapter: str | None
+_IN_A_TUNNEL = 512
+"""Requests at once. Each is a port-forward through the API server, and takes three sockets here."""
+_MAX_ID = 100
+"""A header has room for this and the number of a part."""
 
 
-class Publishing(TypedDict, total=False):
-    rewind: bool
-    convert: "Convert | None"
-    process_group: "ProcessGroup | None"
-    timeout: float | None
+class Connecting(TypedDict, total=False):
+    """Each field's meaning is in docs/client.md."""
+
+    timeout: float
+    defaults: Generating
+    tag: str | None
+    retry: Retry
+    fallback: Fallback | None
+    master_address: str | None
+    transport: Transport
+    clock: Clock
 
 
 class AsyncFleet:
-    """A fleet, by its gateway's URL and a token. Only the admin token may publish.
+    """A fleet, by its gateway's URL and a token. Only the admin token may publish."""
 
-    `timeout` limits each call, in seconds. `master_address` is this host's address as the engines reach
-    it; by default, the one that it has on its way to the fleet.
-    """
-
-    def __init__(
-        self,
-        url: str,
-        *,
-        token: str,
-        timeout: float = DEFAULT_TIMEOUT_SECONDS,
-        master_address: str | None = None,
-    ) -> None:
-        if URL(url).scheme not in ("http", "https") or not URL(url).host:
-            raise InvalidRequestError(
-                f"the fleet's URL must start with http:// or https://, and {url!r} does not"
-            )
-        self.url = url.rstrip("/").removesuffix("/v1")
+    def __init__(self, url: str, *, token: str, **options: Unpack[Connecting]) -> None:
+        check_names("a client", options, Connecting)
+        self._defaults = options.get("defaults", {}).copy()
+        check_names("defaults", self._defaults, Generating)
+        self.url = addressing.base_url(url)
         self.token = token.strip()
-        self._timeout = timeout
-        self._master_address = master_address
+        tag = options.get("tag", addressing.default_tag(os.environ))
+        self.tag = None if tag is None else addressing.label("the tag", tag)
+        self._options = options
+        self._timeout = options.get("timeout", scheduling.DEFAULT_TIMEOUT_SECONDS)
         self._toward = self.url
+        self._caller = Caller(
+            self.url,
+            self.token,
+            self.tag,
+            options.get("transport", self._send),
+            options.get("retry", Retry()),
+            options.get("clock", Clock()),
+        )
+        self.counters: Counters = self._caller.counters
+        self._calls: dict[str, Requests] = {}
+        self._succession = Succession()
         self._resources = AsyncExitStack()
-        self._peer: Peer | None = None
-        self._announcer: Announcer | None = None
-        self._publisher: Publisher | None = None
-        self._slots = asyncio.Semaphore(_PROMPTS_AT_ONCE)
+        self._open_session: aiohttp.ClientSession | None = None
+        self._open_publishing: Publishing | None = None
 
     @classmethod
     async def from_cluster(
@@ -94,53 +105,159 @@ class AsyncFleet:
         namespace: str | None = None,
         kubeconfig: str | Path | None = None,
         context: str | None = None,
-        timeout: float = DEFAULT_TIMEOUT_SECONDS,
-        master_address: str | None = None,
+        **options: Unpack[Connecting],
     ) -> Self:
         """Find a fleet's gateway and admin token through kubeconfig, or a pod's service account."""
-        from enginefleet.client.tunnel import locate
+        from enginefleet.client.tunnel import is_tunnel, locate
 
+        timeout = options.get("timeout", scheduling.DEFAULT_TIMEOUT_SECONDS)
         async with AsyncExitStack() as resources:
             url, token, toward = await locate(resources, name, namespace, kubeconfig, context, timeout)
-            fleet = cls(url, token=token, timeout=timeout, master_address=master_address)
+            fleet = cls(url, token=token, **options)
             fleet._toward, fleet._resources = toward, resources.pop_all()
+        if is_tunnel(url):
+            fleet._caller.slots = asyncio.Semaphore(min(room_for_requests() // 3, _IN_A_TUNNEL))
         return fleet
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, error: object, *_: object) -> None:
+        await self.close(wait=error is None)
 
-    async def close(self) -> None:
-        """Close all connections, and stop supplying the last published version to new engines."""
-        await self._resources.aclose()
-        self._peer = self._announcer = self._publisher = None
+    async def close(self, *, wait: bool = True) -> None:
+        """Close all connections, and stop supplying the last published version to new engines.
+
+        With `wait`, a publish in the background completes first, and its error is raised.
+        """
+        try:
+            if wait:
+                await self._succession.finish()
+        finally:
+            await self._succession.abandon()
+            for requests in self._calls.values():
+                requests.interrupt(errors.InvalidRequestError("this Fleet was closed during the call"))
+            await self._caller.gate.close()
+            await self._resources.aclose()
+            self._open_session = self._open_publishing = None
 
     async def version(self) -> int | None:
         """The version that the fleet serves, or None before its first."""
-        return (
-            await self._gateway().call("GET", FLEET_PATH, FleetInfo, timeout=limit(self._timeout))
-        ).version
+        return (await self._caller.read(FLEET_PATH, FleetInfo, self._timeout)).version
 
-    async def generate(
-        self, prompts: Sequence[Prompt], *, timeout: float | None = None, **sampling: Unpack[Sampling]
-    ) -> list[list[Experience]]:
-        """`n` samples for each prompt, in the prompts' order. A prompt is text or token ids."""
+    async def pending(self) -> scheduling.Pending:
+        """The requests that run and wait in the gateway, in all and by tag."""
+        return await self._caller.read(scheduling.PENDING_PATH, scheduling.Pending, self._timeout)
+
+    async def abort(self, *request_ids: str) -> None:
+        """End this client's calls, or anybody's requests, that have these ids. Unknown ones are ignored."""
+        for name in self._calls.keys() & request_ids:
+            self._calls[name].interrupt(errors.GenerationAbortedError(f"request {name} was aborted"))
+        if others := [name for name in request_ids if name not in self._calls]:
+            await self._caller.abort(others, self._timeout)
+
+    async def generate(self, prompts: Sequence[Prompt], **options: Unpack[Generating]) -> Groups:
+        """`n` samples for each prompt, in the prompts' order. A prompt is text, token ids or a `Chat`."""
+        return await self._generate(prompts, self._defaults | options)
+
+    async def chat(
+        self,
+        conversations: Sequence[Sequence[Json]] | Sequence[Json],
+        *,
+        tools: Sequence[Json] | None = None,
+        template_options: Json | None = None,
+        **options: Unpack[Generating],
+    ) -> Groups:
+        """As `generate`, for lists of messages. One such list counts as a batch of one."""
+        single = any(isinstance(each, Mapping) for each in conversations)
+        batch = cast(Sequence[Sequence[Json]], [conversations] if single else conversations)
+        return await self.generate(
+            [templates.chat(each, tools, template_options) for each in batch], **options
+        )
+
+    def conversation(
+        self,
+        messages: Sequence[Json],
+        *,
+        tools: Sequence[Json] | None = None,
+        template_options: Json | None = None,
+        **options: Unpack[Generating],
+    ) -> AsyncConversation:
+        """For an agent's turns, which end as one `Experience`. The options hold for every turn."""
+        check_names("conversation", options, Generating)
+        opening = templates.chat(messages, tools, template_options)
+        return AsyncConversation(self._generate, self._encode, opening, self._defaults | options)
+
+    @overload
+    async def logprobs(self, tokens: Sequence[Tokens], **options: Unpack[Scoring]) -> list[list[float]]: ...
+    @overload
+    async def logprobs(self, tokens: Tokens, **options: Unpack[Scoring]) -> list[float]: ...
+    async def logprobs(
+        self, tokens: Tokens | Sequence[Tokens], **options: Unpack[Scoring]
+    ) -> list[float] | list[list[float]]:
+        """Of one sequence of ids, or of each of several. Entry j scores token j + 1."""
+        given = list(map(plain, cast(Sequence[object], plain(tokens))))
+        several = all(isinstance(each, Sequence) for each in given)
+        options = self._scoring("logprobs", options)
+        async with self._call(options) as call:
+            sequences = cast(list[Tokens], given if several else [given])
+            replies = await scoring.score(self._caller, call, sequences, options)
+        return [reply.logprobs for reply in replies] if several else replies[0].logprobs
+
+    async def to_experience(
+        self,
+        messages: Sequence[Json],
+        *,
+        tools: Sequence[Json] | None = None,
+        template_options: Json | None = None,
+        turns: templates.Turns = "all",
+        max_prompt_tokens: int | None = None,
+        **options: Unpack[Scoring],
+    ) -> Experience:
+        """A finished conversation, scored by the fleet, with a mask of 1 on the assistant's tokens."""
+        chat = templates.chat(messages, tools, template_options)
+        cap = self._defaults.get("max_prompt_tokens") if max_prompt_tokens is None else max_prompt_tokens
+        cap = None if cap is None else whole_number("max_prompt_tokens", cap, 1)
+        options = self._scoring("to_experience", options)
+        async with self._call(options) as call:
+            return await scoring.to_experience(self._caller, call, chat, turns, cap, options)
+
+    async def encode(self, prompts: Sequence[str | Chat], *, special_tokens: bool = True) -> list[list[int]]:
+        """By the served tokenizer. `special_tokens` are those that it adds to text."""
         if isinstance(prompts, str):
-            raise InvalidRequestError("prompts must be a list; write [prompt] for a single one")
-        try:
-            requests = [
-                GenerateRequest.model_validate({"prompt": _plain(each), **sampling}) for each in prompts
-            ]
-        except ValidationError as error:
-            raise InvalidRequestError(describe(error)) from None
-        end = time.monotonic() + (timeout or self._timeout)
-        return await together(*(self._generate(request, end) for request in requests))
+            raise errors.InvalidRequestError("prompts must be a list; write [prompt] for a single one")
+        return (await self._encode(prompts, {}, special_tokens)).tokens if prompts else []
 
+    async def word_array(self, lists: PerPrompt[Words]) -> "NDArray[np.int32]":
+        """Word lists as NeMo's array of [batch, 2, width], which `word_lists` reads."""
+        return await words.word_array(lists, lambda texts: self.encode(texts, special_tokens=False))
+
+    @overload
     async def publish(
-        self, weights: "Weights | Source", *, version: int, **options: Unpack[Publishing]
-    ) -> Published:
+        self,
+        weights: "Weights | Source",
+        *,
+        version: int,
+        wait: Literal[True] = True,
+        **options: Unpack[PublishOptions],
+    ) -> Published: ...
+    @overload
+    async def publish(
+        self,
+        weights: "Weights | Source",
+        *,
+        version: int,
+        wait: Literal[False],
+        **options: Unpack[PublishOptions],
+    ) -> PendingPublish: ...
+    async def publish(
+        self,
+        weights: "Weights | Source",
+        *,
+        version: int,
+        wait: bool = True,
+        **options: Unpack[PublishOptions],
+    ) -> Published | PendingPublish:
         """Make these weights the fleet's version, and return once no request can get an older one.
 
         `weights` is a module, a state dict or (name, tensor) pairs. `convert` turns each name and tensor into
@@ -148,18 +265,17 @@ class AsyncFleet:
         resumed from an earlier step. With sharded weights or a `process_group`, every rank makes this call.
 
         `weights` may also be the source of a checkpoint, as in a ModelRollout, or its absolute path.
+
+        Without `wait`, this returns as soon as the weights may change again.
         """
-        return await self._prepare_publish(weights, version, options)
+        return await self._publish(weights, version, gpu_of_caller(weights), wait, options)
 
     async def dry_run(self, weights: "Weights", *, convert: "Convert | None" = None) -> dict[str, str]:
         """Check names, shapes and types as `publish` would, and send nothing.
 
         Returns, for each tensor of the served checkpoint, the name of the trainer's that fills it.
         """
-        from enginefleet.client.merging import unwrapped
-        from enginefleet.client.ranks import placeholders
-
-        return await self._publishing().dry_run(placeholders(unwrapped(weights)), convert, self._timeout)
+        return await self._publishing().dry_run(weights, convert)
 
     async def verify(self) -> list[str]:
         """Check all live weights of every engine, while they serve. Returns the pods checked.
@@ -172,106 +288,96 @@ class AsyncFleet:
                 raise failure.replace(message=f"{pod}: {failure.message}").to_error()
         return sorted(reply.engines)
 
-    def _prepare_publish(
-        self, weights: "Weights | Source", version: int, options: Publishing
-    ) -> Coroutine[object, object, Published]:
-        """On the caller's thread, whose GPU it notes."""
-        if unknown := options.keys() - Publishing.__annotations__.keys():
-            raise InvalidRequestError(f"publish has no option {min(unknown)}")
-        if not hasattr(version, "__index__") or not 0 <= version <= MAX_INT64:
-            raise InvalidRequestError(
-                f"version must be a whole number from 0 to {MAX_INT64}, not {version!r}"
-            )
-        if isinstance(weights, str | Path):
-            return self._publish_source(str(weights), operator.index(version), options)
-        from enginefleet.client.publisher import current_gpu
+    async def _generate(self, prompts: Sequence[Prompt], options: Generating) -> Groups:
+        check_names("generate", options, Generating)
+        batch, generation, ended_by = plan(prompts, options), None, None
+        with progress(
+            options.get("progress", False), sum(len(want.samples) for want in batch.wants)
+        ) as report:
+            try:
+                async with self._call(options) as call:
+                    generation = Generation(self._caller, call, batch, options, report)
+                    await generation.run(self._options.get("fallback"))
+            except errors.FleetError as error:
+                if generation is None:
+                    raise
+                ended_by = error
+        assert generation
+        return generation.finish(ended_by)
 
-        return self._publish(weights, operator.index(version), current_gpu(), options)
-
-    async def _publish_source(self, source: str, version: int, options: Publishing) -> Published:
-        if unusable := [name for name in ("convert", "process_group") if options.get(name)]:
-            raise InvalidRequestError(f"{unusable[0]} does not apply to a source")
-        announcer = self._announcing()
-        async with announcer.turn(
-            f"version {version} was not served", options.get("timeout") or self._timeout
-        ):
-            source = f"file://{source}" if source.startswith("/") else source
-            return await announcer.announce(version, rewind=options.get("rewind", False), source=source)
+    async def _encode(
+        self, prompts: Sequence[str | Chat], options: Calling, special: bool = False
+    ) -> EncodeReply:
+        async with self._call(
+            {"timeout": options.get("timeout"), "request_id": options.get("request_id")}
+        ) as call:
+            return await scoring.encode(self._caller, call, prompts, special_tokens=special)
 
     async def _publish(
-        self, weights: "Weights", version: int, gpu: int | None, options: Publishing
-    ) -> Published:
-        from enginefleet.client import merging, ranks
-        from enginefleet.weights import naming
+        self, weights: "Weights | Source", version: int, gpu: int | None, wait: bool, options: PublishOptions
+    ) -> Published | PendingPublish:
+        return await self._publishing().publish(weights, version, gpu, wait, options)
 
-        async def publish(pairs: naming.Pairs) -> Published:
-            return await self._publishing().publish(
-                pairs,
-                version,
-                rewind=options.get("rewind", False),
-                convert=options.get("convert"),
-                seconds=options.get("timeout") or self._timeout,
-                gpu=gpu,
-            )
-
-        pairs, group = merging.unwrapped(weights), options.get("process_group")
-        if group is None and not ranks.is_sharded(
-            pairs.stored if isinstance(pairs, merging.Merged) else pairs
-        ):
-            return await publish(pairs)
-        together = ranks.Ranks(pairs, group, gpu)
-        outcome = (
-            (await asyncio.gather(publish(together.whole), return_exceptions=True))[0]
-            if together.leads
-            else None
+    def _scoring(self, call: str, options: Scoring) -> Scoring:
+        """The default temperature is for sampling, and logprobs are from before it."""
+        check_names(call, options, Scoring)
+        names = Scoring.__annotations__.keys() - {"temperature"}
+        return (
+            cast(Scoring, {name: value for name, value in self._defaults.items() if name in names}) | options
         )
-        return await asyncio.to_thread(together.conclude, outcome)
 
-    def _publishing(self) -> "Publisher":
-        from enginefleet.client.publisher import Publisher
+    @asynccontextmanager
+    async def _call(self, options: Calling) -> AsyncIterator[Call]:
+        name = addressing.label("request_id", options.get("request_id") or secrets.token_hex(12), _MAX_ID)
+        seconds = self._timeout if (given := options.get("timeout")) is None else given
+        if not seconds > 0:
+            raise errors.InvalidRequestError(f"timeout must be above 0, not {seconds!r}")
+        if name in self._calls:
+            raise errors.DuplicateRequestError(f"a call with request_id {name} is running")
+        call = Call(name, self._caller.clock.now(), seconds)
+        self._calls[name] = requests = Requests()
+        try:
+            async with requests.track():
+                call.headers = await self._demands(options, seconds)
+                yield call
+        finally:
+            del self._calls[name]
 
-        if self._publisher is None:
-            self._publisher = Publisher(self._announcing(), self._master_address, self._toward)
-            self._resources.push_async_callback(self._publisher.close)
-        return self._publisher
+    async def _demands(self, options: Calling, seconds: float) -> dict[str, str]:
+        exact, least, staleness = (
+            None if (value := options.get(name)) is None else whole_number(name, value, 0)
+            for name in ("version", "min_version", "max_staleness")
+        )
+        if exact is least is staleness is None:
+            return {}
+        message = f"the publish that the call depends on did not complete within {seconds:g} s"
+        async with deadline(seconds, lambda: errors.DeadlineExceededError(message)):
+            least = await self._succession.least_version(staleness, max(least or 0, exact or 0))
+        if exact is None:
+            return {scheduling.MIN_VERSION_HEADER: str(least)} if least else {}
+        if exact < least:
+            raise errors.InvalidRequestError(
+                f"version is {exact}, but the other options demand {least} or later"
+            )
+        return {scheduling.VERSION_HEADER: str(exact)}
 
-    def _announcing(self) -> Announcer:
-        self._announcer = self._announcer or Announcer(self._gateway())
-        return self._announcer
+    async def _send(self, request: HttpRequest) -> HttpReply:
+        return await send(self._session(), request)
+
+    def _publishing(self) -> Publishing:
+        if self._open_publishing is None:
+            address = self._options.get("master_address")
+            self._open_publishing = Publishing(
+                self._gateway(), self._succession, address, self._toward, self._timeout
+            )
+            self._resources.push_async_callback(self._open_publishing.close)
+        return self._open_publishing
 
     def _gateway(self) -> Peer:
-        if self._peer is None:
-            session = new_session()
-            self._resources.push_async_callback(session.close)
-            self._peer = Peer(session, self.url, lambda: self.token)
-        return self._peer
+        return Peer(self._session(), self.url, lambda: self.token)
 
-    async def _generate(self, request: GenerateRequest, end: float) -> list[Experience]:
-        async with self._slots:
-            lost_since = None
-            while True:
-                began = time.monotonic()
-                left = max(end - began, 0.001)
-                try:
-                    # The gateway's deadline comes first, because its error can name the cause.
-                    reply = await self._gateway().call(
-                        "POST",
-                        GENERATE_PATH,
-                        GenerateReply,
-                        request,
-                        headers={TIMEOUT_HEADER: f"{left:.3f}"},
-                        timeout=limit(left + 5),
-                    )
-                    return [from_sample(reply.prompt, sample) for sample in reply.samples]
-                except ConnectionLost as error:
-                    # Generating changes nothing, so it is safe to ask the gateway's replacement.
-                    now = time.monotonic()
-                    lost_since = now if lost_since is None or now - began > _RECONNECT_SECONDS else lost_since
-                    if now >= min(end, lost_since + _RECONNECT_SECONDS):
-                        raise UnavailableError(str(error)) from error
-                await asyncio.sleep(0.25)
-
-
-def _plain(prompt: Prompt) -> object:
-    """Token ids may come as a tensor or an array."""
-    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    def _session(self) -> aiohttp.ClientSession:
+        if self._open_session is None:
+            self._open_session = new_session()
+            self._resources.push_async_callback(self._open_session.close)
+        return self._open_session

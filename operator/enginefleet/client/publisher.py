@@ -54,6 +54,7 @@ class Publisher:
         convert: Convert | None,
         seconds: float,
         gpu: int | None,
+        captured: Callable[[], object],
     ) -> Published:
         async with self._announcer.turn(f"version {version} was not served", seconds):
             terms, outline = await self._announcer.patiently(self._prepare)
@@ -63,6 +64,7 @@ class Publisher:
                 rendezvous = self._supplier.listen(address, terms.device, gpu, terms.rendezvous)
             self._announcer.waiting_for = "the weights to be copied"
             snapshot = await self._capture(terms, outline, match(pairs, outline, convert), gpu)
+            captured()
             try:
                 served = await self._announcer.announce(
                     version, rewind=rewind, digest=snapshot.digest, rendezvous=rendezvous

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import aiohttp
+from yarl import URL
 
 from enginefleet.api.errors import ForbiddenError, NotFoundError, UnavailableError
 from enginefleet.api.fleet import EngineFleet
@@ -16,6 +17,8 @@ from enginefleet.kube import portforward
 from enginefleet.kube.client import PODS, SECRETS, Kube, KubeError, in_cluster, is_ready
 from enginefleet.transport.calls import http_url
 from enginefleet.transport.waiting import cancel, deadline
+
+_LOOPBACK = "127.0.0.1"
 
 
 async def locate(
@@ -53,6 +56,11 @@ async def locate(
     return await resources.enter_async_context(tunnel(kube, namespace, choose)), token, kube.server
 
 
+def is_tunnel(url: str) -> bool:
+    """Of one that `locate` gave."""
+    return URL(url).host == _LOOPBACK
+
+
 async def _ready_gateway(kube: Kube, namespace: str, names: Names) -> str | None:
     pods = await kube.items(PODS.path(namespace), labelSelector=names.gateway_selector)
     return next((pod["metadata"]["name"] for pod in pods if is_ready(pod)), None)
@@ -76,7 +84,7 @@ async def tunnel(
         connections.add(task)
         task.add_done_callback(connections.discard)
 
-    server = await asyncio.start_server(accept, "127.0.0.1", 0, backlog=4096)
+    server = await asyncio.start_server(accept, _LOOPBACK, 0, backlog=4096)
     try:
         yield http_url(*server.sockets[0].getsockname())
     finally:

@@ -1,0 +1,113 @@
+"""A conversation of many turns that stays one sequence of tokens."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from copy import deepcopy
+from typing import Unpack, cast
+
+from enginefleet.api.base import Json
+from enginefleet.api.errors import InvalidRequestError, UnsupportedError
+from enginefleet.api.generation import Chat, EncodeReply, GenerateRequest
+from enginefleet.client import templates
+from enginefleet.client.experience import Experience, joined
+from enginefleet.client.options import Generating, Prompt, Tokens, plain
+from enginefleet.client.outcome import Groups
+
+Generate = Callable[[Sequence[Prompt], Generating], Awaitable[Groups]]
+Encode = Callable[[Sequence[str | Chat], Generating], Awaitable[EncodeReply]]
+
+_SEED_STRIDE = 1 << 32
+"""Between turns, which would otherwise draw the same random numbers."""
+
+
+class AsyncConversation:
+    """Sampled tokens stay as they are, and only new messages are rendered. It takes one turn at a time."""
+
+    def __init__(self, generate: Generate, encode: Encode, opening: Chat, options: Generating) -> None:
+        self._generate = generate
+        self._encode = encode
+        self._opening = deepcopy(opening)
+        self._options = options
+        self._so_far: Experience | None = None
+        self._turns = 0
+        self._text: list[str | list[int]] = []
+        self._messages: list[Json] = []
+        self._busy = False
+
+    def add(self, *messages: Json) -> None:
+        """Tool results or a user's messages, for the next turn. They close the assistant's last one."""
+        self._check_idle()
+        self._messages += deepcopy(messages)
+
+    def extend(self, text: str | Tokens) -> None:
+        """Text or ids inside the assistant's open turn, such as a tool's output after a stop word."""
+        self._check_idle()
+        if self._so_far is None or self._messages:
+            raise InvalidRequestError(
+                "only a turn that has been generated, and is not closed, can be extended"
+            )
+        if given := plain(text):
+            self._text.append(given if isinstance(given, str) else list(cast(Sequence[int], given)))
+
+    def experience(self) -> Experience:
+        """All turns as one sample, up to the last sampled token. Its mask is 1 on sampled tokens only."""
+        if self._so_far is None:
+            raise InvalidRequestError("the conversation has no turn yet")
+        return self._so_far
+
+    async def generate(self, **options: Unpack[Generating]) -> Experience:
+        """The next turn or, if no message was added, more of the last. If it fails, nothing has changed."""
+        self._check_idle()
+        self._busy = True
+        try:
+            return await self._take_turn(self._options | options)
+        finally:
+            self._busy = False
+
+    async def _take_turn(self, options: Generating) -> Experience:
+        if options.get("images"):
+            raise UnsupportedError("images cannot be part of a conversation, whose turns are sent as ids")
+        if isinstance(seed := options.get("seed"), int):
+            options["seed"] = seed + self._turns * _SEED_STRIDE
+        options |= {"n": 1, "partial": False}
+        earlier, opening = self._so_far, self._opening
+        if earlier is None:
+            prompt: Prompt = templates.chat(
+                [*opening.messages, *self._messages], opening.tools, opening.template_options
+            )
+        elif earlier.finish_reason == "overlong":
+            return earlier
+        else:
+            prompt, room = await self._prompt_after(earlier, options)
+            most = options.get("max_tokens", GenerateRequest.model_fields["max_tokens"].default)
+            # A reply that fills the context ends by length, and a prompt that does is overlong.
+            options |= {
+                "add_bos": None,
+                "max_tokens": None if isinstance(most, int) and most > room else most,
+            }
+            if room < 1:
+                options["max_prompt_tokens"] = len(prompt) + room - 1
+        ((turn,),) = await self._generate([prompt], options)
+        if earlier is None or turn.finish_reason != "overlong":
+            self._so_far = joined(earlier, turn) if earlier else turn
+            self._turns += 1
+            self._text, self._messages = [], []
+        return turn
+
+    async def _prompt_after(self, earlier: Experience, options: Generating) -> tuple[list[int], int]:
+        """And the room that it leaves."""
+        texts = [each for each in self._text if isinstance(each, str)]
+        chats = templates.bridge_renderings(self._opening, self._messages) if self._messages else []
+        # With nothing to encode, this still tells the ids that end a turn.
+        reply = await self._encode([*texts, *chats] or ["?"], options)
+        encoded, prompt = iter(reply.tokens), list(earlier.tokens)
+        for each in self._text:
+            prompt += next(encoded) if isinstance(each, str) else each
+        if chats:
+            prompt += templates.bridge(list(encoded), reply.eos, prompt[-1])
+        elif not self._text and earlier.finish_reason == "stop" and prompt[-1] in reply.eos:
+            raise InvalidRequestError("the assistant has ended its turn; add a message first")
+        return prompt, reply.context_length - len(prompt)
+
+    def _check_idle(self) -> None:
+        if self._busy:
+            raise InvalidRequestError("the conversation is taking a turn; use one for each rollout")
