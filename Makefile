@@ -47,7 +47,7 @@ image-%:
 
 ## Write crds/, the tables in docs/, and what the chart and deploy/ take from the code.
 generate: .venv/.complete
-	$(BIN)/python tools/generate.py
+	$(BIN)/python -m tools.generate
 
 lock: .venv/.complete
 	echo '$(TORCH)' | $(BIN)/uv pip compile --quiet --upgrade --extra dev --constraint - --no-header --no-annotate \

@@ -1,4 +1,4 @@
-"""Write crds/, and the field tables in docs/, from the models."""
+"""Write crds/, the field tables in docs/, and what the chart and deploy/ take from the code."""
 
 import json
 import re
@@ -6,15 +6,17 @@ from pathlib import Path
 
 from enginefleet.api import crd
 from enginefleet.api.errors import FleetError
+from tools import deployment
 
 ROOT = Path(__file__).parent.parent
+_NOTICE = "# Written by `make generate`. Do not edit.\n"
 
 
 def generated():
     """Each file with the content that it should have."""
     for resource in crd.RESOURCES:
         text, schema = crd.manifest(resource), crd.schema(resource)["properties"]
-        yield ROOT / "crds" / f"{resource.plural}.yaml", f"# Written by `make generate`. Do not edit.\n{text}"
+        yield ROOT / "crds" / f"{resource.plural}.yaml", _NOTICE + text
         tables = {
             "spec": _table(["Field", "Type", "Default", "Meaning"], _fields(schema["spec"], depth=3)),
             "status": _table(
@@ -25,6 +27,8 @@ def generated():
         yield _with_tables(ROOT / "docs" / f"{resource.__name__.lower()}.md", tables)
     errors = [(f"`{kind.code()}`", str(kind.status), kind.__doc__) for kind in FleetError.__subclasses__()]
     yield _with_tables(ROOT / "docs" / "failures.md", {"errors": _table(["Code", "HTTP", "Meaning"], errors)})
+    for path, text in deployment.files(ROOT):
+        yield path, _NOTICE + text
 
 
 def _fields(node, depth, prefix=""):

@@ -6,6 +6,7 @@ import secrets
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -124,7 +125,8 @@ class Cluster:
                 parts.append(f"--- {name}\n{self.kubectl('logs', name, '--tail=40')}")
             except RefusedError as error:
                 parts.append(str(error))
-        parts += [f"--- {name}\n{self.home.log(name).read_text()[-3000:]}" for name in ("operator", "node")]
+        logs = filter(Path.exists, map(self.home.log, ("operator", "node")))
+        parts += [f"--- {log.stem}\n{log.read_text()[-3000:]}" for log in logs]
         return "\n".join(parts)
 
 

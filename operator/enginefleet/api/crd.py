@@ -19,6 +19,12 @@ _COMMON_COLUMNS = (
     Column("Age", "date", ".metadata.creationTimestamp"),
 )
 _WIDE_COLUMN = {"name": "Message", "type": "string", "jsonPath": f"{_READY}.message", "priority": 1}
+# Deleting a CRD deletes all its objects, so Helm, Argo CD and Flux are each told never to.
+_KEPT = {
+    "helm.sh/resource-policy": "keep",
+    "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+    "kustomize.toolkit.fluxcd.io/prune": "disabled",
+}
 _SCALE = {
     "specReplicasPath": ".spec.replicas",
     "statusReplicasPath": ".status.replicas",
@@ -47,7 +53,7 @@ def definition(resource: type[Resource]) -> Json:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{resource.plural}.{GROUP}"},
+        "metadata": {"name": f"{resource.plural}.{GROUP}", "annotations": _KEPT},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
@@ -66,6 +72,10 @@ def definition(resource: type[Resource]) -> Json:
 def manifest(resource: type[Resource]) -> str:
     # Through JSON, or objects that appear twice would become YAML anchors.
     return yaml.safe_dump(json.loads(json.dumps(definition(resource))), sort_keys=False, width=110)
+
+
+def manifests() -> str:
+    return "---\n".join(map(manifest, RESOURCES))
 
 
 def schema(resource: type[Resource]) -> Json:

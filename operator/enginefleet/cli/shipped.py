@@ -15,7 +15,7 @@ app = typer.Typer()
 @app.command()
 def crds() -> None:
     """Print the CustomResourceDefinitions of this release, for `kubectl apply -f -`."""
-    typer.echo("---\n".join(map(crd.manifest, crd.RESOURCES)), nl=False)
+    typer.echo(crd.manifests(), nl=False)
 
 
 @app.command()
