@@ -103,7 +103,9 @@ def operator(
     lease: Annotated[
         str | None, typer.Option(metavar="NAMESPACE/NAME", help="Act only while holding this Lease.")
     ] = None,
-    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve the probes here.")] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve probes and metrics here.")
+    ] = None,
 ) -> None:
     """Run the operator. Outside a cluster it uses kubeconfig."""
     with _needing("operator"):

@@ -16,6 +16,7 @@ from enginefleet.api.revision import Weights
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller import events
 from enginefleet.controller.children import Children, ensure_children
+from enginefleet.controller.metrics import Standing
 from enginefleet.controller.observe import by_engine, observe_engine
 from enginefleet.controller.plan.engines import Engine
 from enginefleet.controller.plan.fleet import Observation, plan_fleet, plan_without_fleet
@@ -56,6 +57,7 @@ class Reconciler:
         lease: Lease | None = None,
     ) -> None:
         self.reading = Reading(kube, *key)
+        self.standing = Standing(*key)
         self._key = key
         self._kube = kube
         self._images = images
@@ -89,6 +91,7 @@ class Reconciler:
         if fleet is None or fleet.metadata.deletion_timestamp:
             # Owner references let Kubernetes clean up, even while the operator is down.
             await self._agents.close()
+            self.standing = Standing(*self._key)
             dependents: list[ModelRollout | WeightGroup] = [*rollouts, *groups]
             await self._write([(each, plan_without_fleet(each, now())) for each in dependents])
             return RESYNC_SECONDS if dependents else None
@@ -127,6 +130,7 @@ class Reconciler:
         )
         # A serial or an epoch is stored before any agent hears of it, so a crash cannot give one out twice.
         await self._write([(fleet, plan.status)])
+        self.standing.note(fleet, plan)
         await self._write(plan.groups)
         await self._send(plan.goals, engines)
         await self._write(plan.rollouts)

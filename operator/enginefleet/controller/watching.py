@@ -18,6 +18,7 @@ from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.group import WeightGroup
 from enginefleet.api.names import MANAGED_BY
 from enginefleet.api.rollout import ModelRollout
+from enginefleet.controller import metrics
 from enginefleet.controller.queue import Queue
 from enginefleet.controller.reconcile import Key, Reconciler
 from enginefleet.controller.render.images import ImageSource
@@ -98,10 +99,14 @@ class Operator:
             self._fleets[key] = Reconciler(
                 key, self._kube, self._session, self._images, lambda: self._queue.wake(key), self._lease
             )
-        pause = await self._fleets[key].run()
+        with metrics.passing():
+            pause = await self._fleets[key].run()
         if pause is None:
             del self._fleets[key]
         return pause
+
+    def standings(self) -> list[metrics.Standing]:
+        return [reconciler.standing for reconciler in self._fleets.values()]
 
     async def close(self) -> None:
         await self._queue.close()
@@ -140,7 +145,8 @@ async def watch(images: ImageSource, namespaces: Sequence[str], lease: Lease | N
         )
         serving.heed_signals()  # kopf has taken them over.
         try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            with metrics.leading(operator.standings):
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             await operator.close()
             await cancel(*tasks)

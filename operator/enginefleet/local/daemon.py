@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from enginefleet.api import crd
+from enginefleet.api.names import OPERATOR_PORT
 from enginefleet.kube.client import Kind, Kube, KubeError
 from enginefleet.local import control_plane
 from enginefleet.local.credentials import Credentials
@@ -66,7 +67,8 @@ async def _serve(home: Home, *, bare: bool) -> None:
             keep_running("kube-controller-manager", control_plane.controller_manager(home, keys))
         )
         if not bare:
-            group.create_task(keep_running("operator", [sys.executable, "-m", "enginefleet.cli", "operator"]))
+            operator = ["-m", "enginefleet.cli", "operator", f"--listen={network.host}:{OPERATOR_PORT}"]
+            group.create_task(keep_running("operator", [sys.executable, *operator]))
         await _until_there(kube, Kind("v1", "serviceaccounts").path("default", "default"))
         home.ready_file.touch()
 
