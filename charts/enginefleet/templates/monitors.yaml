@@ -11,7 +11,8 @@ spec:
   selector:
     matchLabels: {{- include "enginefleet.selector" . | nindent 6 }}
   endpoints:
-    - {port: metrics, interval: {{ $interval }}}
+    # Its metrics name each fleet's own namespace.
+    - {port: metrics, interval: {{ $interval }}, honorLabels: true}
 {{- range $part, $port := dict "agent" "agent" "gateway" "http" }}
 ---
 apiVersion: monitoring.coreos.com/v1
