@@ -103,7 +103,7 @@ class AsyncConversation:
         for each in self._text:
             prompt += next(encoded) if isinstance(each, str) else each
         if chats:
-            prompt += templates.bridge(list(encoded), reply.eos, prompt[-1])
+            prompt += templates.bridge(list(encoded), self._messages, reply.eos, prompt[-1])
         elif not self._text and earlier.finish_reason == "stop" and prompt[-1] in reply.eos:
             raise InvalidRequestError("the assistant has ended its turn; add a message first")
         return prompt, reply.context_length - len(prompt)

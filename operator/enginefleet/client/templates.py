@@ -13,7 +13,8 @@ Turns = Literal["all", "last"]
 
 _QUESTION = {"role": "user", "content": "Hello"}
 _MARKS = ("one", "two")
-"""One token each, in any vocabulary that matters."""
+_TAIL = 4
+"""The tokens at the end of a rendered turn, among which is the one that ends it."""
 
 
 def chat(messages: Sequence[Json], tools: Sequence[Json] | None, template_options: Json | None) -> Chat:
@@ -74,11 +75,12 @@ def action_mask(
         start = len(before)
         if not _begins(after, before):
             raise TemplateError(
-                f"the tokens of message {turn} do not follow those of the prompt that would have led to it"
+                f"the tokens of message {turn} do not follow those of the prompt that would have led to it. "
+                "A prompt that opens the reasoning needs a message that has some"
             )
         # What the template writes after the end of the turn, such as a newline, is never sampled.
-        ends = [place + 1 for place in range(start, len(after)) if after[place] in eos]
-        made = after[: max(ends, default=len(after))]
+        tail = range(max(start, len(after) - _TAIL), len(after))
+        made = after[: next((place + 1 for place in tail if after[place] in eos), len(after))]
         if (fork := _shared(made, whole)) < len(made) and filler and _begins(made[fork:], filler):
             made = made[:fork] + made[fork + len(filler) :]
             start = start if start <= fork else max(fork, start - len(filler))
@@ -87,48 +89,76 @@ def action_mask(
                 f"the chat template rewrites the conversation up to message {turn} once others follow. If it "
                 'drops earlier reasoning, pass turns="last", or make an experience of each turn'
             )
-        mask[start : len(made)] = [1] * (len(made) - start)
+        end = len(made)
+        end += (
+            made[-1] not in eos and end < len(whole) and whole[end] in eos
+        )  # The next role's token ends it.
+        mask[start:end] = [1] * (end - start)
     return mask
 
 
 def bridge_renderings(chat: Chat, messages: list[Json]) -> list[Chat]:
-    """New messages after a stand-in for the history, after one with other text, and with other calls."""
+    """New messages after a stand-in for the history, and then with one thing changed at a time.
+
+    The changes are the stand-in's last word, and the content of each role among the messages.
+    """
     results = [message for message in messages if message.get("role") == "tool"]
 
-    def answer(text: str, argument: str) -> Json:
-        # Templates refuse a result that has no call, or take its tool's name from there.
-        calls = [
-            {
-                "id": result.get("tool_call_id", "call00000"),
-                "type": "function",
-                "function": {"name": result.get("name", "tool"), "arguments": json.dumps({"a": argument})},
-            }
-            for result in results
-        ]
-        return {"role": "assistant", "content": text} | ({"tool_calls": calls} if calls else {})
+    def rendering(answer: Json, messages: list[Json]) -> Chat:
+        # With no tools, which some templates would list again before the last user message.
+        return chat.replace(messages=[_QUESTION, answer, *messages], tools=None, ending=_ending(messages))
 
-    # With no tools, which some templates would list again before the last user message.
-    one, two = _MARKS
+    def changed(role: object) -> list[Json]:
+        return [
+            each | {"content": _MARKS[each.get("content") == _MARKS[0]]} if each.get("role") == role else each
+            for each in messages
+        ]
+
+    # Templates refuse a result that has no call, or take the tool's name from there. Others ignore calls.
+    answers = [_answer(mark, "", results) for mark in _MARKS]
+    answers += [_answer("", mark, results) for mark in _MARKS] if results else []
     return [
-        chat.replace(messages=[_QUESTION, answer(*marks), *messages], tools=None, ending=_ending(messages))
-        for marks in ((one, one), (two, one), (one, two))
+        *(rendering(answers[0], changed(role)) for role in _roles(messages)),
+        *(rendering(answer, messages) for answer in answers),
     ]
 
 
-def bridge(renderings: list[list[int]], eos: Collection[int], last: int) -> list[int]:
-    """The tokens from an answer that ends with `last` to the start of the next one."""
-    one, other_text, other_calls = renderings
-    if one == other_text == other_calls:
-        raise TemplateError("the chat template leaves earlier answers out")
-    tokens = one[len(one) - min(_shared(one[::-1], other[::-1]) for other in (other_text, other_calls)) :]
+def bridge(renderings: list[list[int]], messages: list[Json], eos: Collection[int], last: int) -> list[int]:
+    """The tokens from an answer that ends with `last`, over the messages, to the start of the next answer."""
+    roles = _roles(messages)
+    one, other, *calls = renderings[len(roles) :]
+    for role, changed in zip(roles, renderings, strict=False):
+        if changed == one:
+            raise TemplateError(f"the chat template leaves out a message whose role is {role}")
+    if is_call := bool(calls) and calls[0] != calls[1]:
+        one, other = calls
+    if one == other:
+        raise TemplateError("the chat template leaves out earlier answers")
+    tokens = one[len(one) - _shared(one[::-1], other[::-1]) :]
     end = next((place for place, token in enumerate(tokens) if token in eos), None)
-    if one != other_calls:  # The rest of a call is the model's to sample.
+    if is_call:  # The rest of it is the model's to sample.
         if end is None:
             raise TemplateError("cannot tell where the chat template ends a tool call")
         tokens, end = tokens[end:], 0
     if end in (0, 1) and tokens[end] == last:  # Some templates put a space before it.
         return tokens[end + 1 :]
     return tokens[1:] if tokens[:1] == [last] else tokens
+
+
+def _answer(text: str, argument: str, results: list[Json]) -> Json:
+    calls = [
+        {
+            "id": result.get("tool_call_id", "call00000"),
+            "type": "function",
+            "function": {"name": result.get("name", "tool"), "arguments": json.dumps({"a": argument})},
+        }
+        for result in results
+    ]
+    return {"role": "assistant", "content": text} | ({"tool_calls": calls} if calls else {})
+
+
+def _roles(messages: list[Json]) -> list[object]:
+    return list(dict.fromkeys(message.get("role") for message in messages))
 
 
 def _ending(messages: list[Json]) -> str:
