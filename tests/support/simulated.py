@@ -57,7 +57,7 @@ class Simulated:
         self.address, self.costs, self._length = address, costs, length
         self.state = AgentState(run="a", serving=True, live=Stamp(version=0, serial=1))
         self.calls, self.prefilled, self.peak = [], 0, 0
-        self.error, self.gives_progress = None, True
+        self.error, self.gives_progress, self.is_held = None, True, False
         self.running, self._waiting, self._ends = set(), deque(), []
         self._steps, self._clock, self._timer = 0, 0.0, None
         self._cache, self._order, self._changes = set(), itertools.count(), Changes()
@@ -66,6 +66,10 @@ class Simulated:
     def change(self, **fields):
         self.state = self.state.replace(sequence=self.state.sequence + 1, **fields)
         self._changes.notify()
+
+    def release(self):
+        self.is_held = False
+        self._update()
 
     @asynccontextmanager
     async def listening(self):
@@ -185,7 +189,7 @@ class Simulated:
             self._timer = loop.call_at(self._clock + steps * self._step_seconds + 1e-3, self._update)
 
     def _admit(self):
-        while self._waiting and len(self.running) < self.costs.batch:
+        while not self.is_held and self._waiting and len(self.running) < self.costs.batch:
             if (sample := self._waiting.popleft()).is_over:
                 continue
             key, tokens, size = 0, sample.made, 4 * _BLOCK_TOKENS
