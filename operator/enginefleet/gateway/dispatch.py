@@ -14,7 +14,7 @@ import msgspec
 from enginefleet.api import channel as wire
 from enginefleet.api import errors
 from enginefleet.gateway.pacing import Paces
-from enginefleet.gateway.scheduler import Engine, Scheduler, Ticket
+from enginefleet.gateway.scheduler import Engine, Scheduler, Ticket, is_uneven
 from enginefleet.gateway.view import View
 from enginefleet.transport.agents import AgentLink
 from enginefleet.transport.calls import ConnectionLost
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _ATTEMPTS = 3
 """Engines that one request may fail on. It might be the request that kills them."""
 _TICK_SECONDS = 0.25
+_SETTLED_TICKS = 8
+"""A request that has run this long is likely to run long enough for a move to pay."""
 _DECODE = msgspec.msgpack.Decoder(list[wire.ToGateway]).decode
 _ANOTHER_MAY_DO = (errors.UnavailableError, errors.EngineFailedError, errors.LoadFailedError)
 
@@ -39,6 +41,8 @@ class Job(Ticket):
     """Takes events, and never waits for the client."""
     result: asyncio.Future[bytes | errors.FleetError]
     number: int = 0
+    since: int = 0
+    """The tick at which it came to its engine."""
     asked: int = 0
     """Its samples at the start."""
     progress: bytearray = field(default_factory=bytearray)
@@ -54,6 +58,12 @@ class _Connection(Engine):
     channel: Channel[wire.ToGateway, wire.ToAgent] | None = None
     jobs: dict[int, Job] = field(default_factory=dict)
     told: int = 0
+    sheds: bool = False
+    """It drains, is slow, or is busier than another."""
+
+    @property
+    def drains(self) -> bool:
+        return bool(self.link.state and self.link.state.draining)
 
     def send(self, message: wire.ToAgent) -> None:
         if self.channel:
@@ -68,6 +78,7 @@ class Dispatch:
         self._connections: dict[_Connection, asyncio.Task[NoReturn]] = {}
         self._numbers = itertools.count(1)
         self._paces = Paces()
+        self._ticks = 0
 
     async def run(self) -> None:
         try:
@@ -148,7 +159,7 @@ class Dispatch:
 
     def _start(self, job: Job, engine: Engine) -> None:
         assert isinstance(engine, _Connection)
-        job.number = next(self._numbers)
+        job.number, job.since = next(self._numbers), self._ticks
         engine.jobs[job.number] = job
         demands = self._view.floor, job.min_version, job.version
         engine.send(
@@ -166,6 +177,9 @@ class Dispatch:
                     if message.events:
                         job.has_streamed, job.is_tied = True, job.is_tied or not message.progress
                         await job.write(message.events)
+                    # Right after a part, the engine has made no token that moving would throw away.
+                    if connection.sheds and message.progress and not message.finished:
+                        self._move_if_better(connection, job)
             elif type(message) is wire.Done:
                 if job := jobs.pop(message.number, None):
                     self.end(job, message.body)
@@ -217,8 +231,12 @@ class Dispatch:
                     engine.is_slow = engine in slow
                     log.info("engine %s is %s", engine.name, "slow" if engine.is_slow else "no longer slow")
                 self._offer()
+            self._ticks += 1
+            least = min((each.load for each in scheduler.engines if not each.is_slow), default=None)
             for connection in self._connections:
-                self._relieve(connection)
+                connection.sheds = least is not None and (
+                    connection.drains or connection.is_slow or is_uneven(connection.load, least)
+                )
                 if (
                     scheduler.limits.replicas > 1
                     and (own := connection.load - connection.others) != connection.told
@@ -226,24 +244,21 @@ class Dispatch:
                     connection.told = own
                     connection.send(wire.Running(own))
 
-    def _relieve(self, connection: _Connection) -> None:
-        """Move what can go on elsewhere off an engine that drains, or off a slow one if others have room."""
-        scheduler, state, fleet = self.scheduler, connection.link.state, self._view.fleet
-        drains = bool(state and state.draining)
-        if not connection.jobs or not (drains or connection.is_slow) or not self._view.has_lease():
+    def _move_if_better(self, connection: _Connection, job: Job) -> None:
+        scheduler, fleet = self.scheduler, self._view.fleet
+        if job.is_tied or job.engine is not connection or not fleet or not self._view.has_lease():
             return
-        keeps = fleet and fleet.spec.sync.in_flight == "keep"
-        for job in list(connection.jobs.values()):
-            # A stream cannot begin again, as it would have to if it met weights that it may not go on with.
-            if job.is_tied or not job.progress or (job.has_streamed and (job.has_adapter or not keeps)):
-                continue
-            if drains:
-                goes = bool(scheduler.fitting(job))
-            else:
-                other = None if job.tried or scheduler.waiting else scheduler.choose(job)
-                goes = bool(other and not other.is_slow)
-            if goes:
-                del connection.jobs[job.number]
-                connection.send(wire.Cancel(job.number))
-                self._take_back(job)
-                scheduler.again(job)
+        # A stream cannot begin again, as it would have to if it met weights that it may not go on with.
+        if job.has_streamed and (job.has_adapter or fleet.spec.sync.in_flight != "keep"):
+            return
+        if connection.drains:
+            goes = bool(scheduler.fitting(job))
+        else:
+            # A reader would notice the pause, so a stream does not move for the sake of balance.
+            may = connection.is_slow or (not job.has_streamed and self._ticks - job.since >= _SETTLED_TICKS)
+            goes = may and scheduler.is_better_elsewhere(job)
+        if goes:
+            del connection.jobs[job.number]
+            connection.send(wire.Cancel(job.number))
+            self._take_back(job)
+            scheduler.again(job)

@@ -14,6 +14,7 @@ from enginefleet.api.placement import GatewaySpec
 from enginefleet.gateway.prefixes import Prefixes
 
 _LOAD = attrgetter("load")
+_MOVES = 2
 _PREFIX_BYTES_PER_SAMPLE = 128
 """For this much of a cached prompt, an engine may be one sample busier than the least busy."""
 
@@ -207,6 +208,18 @@ class Scheduler(Generic[T]):
                 return holder
         return least
 
+    def is_better_elsewhere(self, ticket: Ticket) -> bool:
+        """Whether an active ticket should move, at the cost of a prefill. Not while others wait for room."""
+        own = ticket.engine
+        assert own
+        if self.waiting > len(self._parked) or len(ticket.tried) >= _MOVES:
+            return False
+        others = [each for each in self.fitting(ticket) if not each.is_slow and self._has_room(each, ticket)]
+        least = min(map(_LOAD, others), default=None)
+        return least is not None and (
+            own.is_slow or is_uneven(own.load - ticket.samples, least + ticket.samples)
+        )
+
     def _has_room(self, engine: Engine, ticket: Ticket) -> bool:
         """A request that is larger than the bound runs alone. No gateway can be kept from its own part."""
         most, own = self.limits.max_active, engine.load - engine.others
@@ -256,6 +269,11 @@ class Scheduler(Generic[T]):
             self.remove(loser)
             cause = f"{self.limits.max_waiting} requests wait for an engine, which is spec.gateway.maxWaiting"
             self._refuse(loser, errors.OverloadedError(cause))
+
+
+def is_uneven(busier: int, other: int) -> bool:
+    """Whether two loads differ by enough to be worth moving a request."""
+    return busier - other >= max(4, busier // 16)
 
 
 def _meets(engine: Engine, ticket: Ticket) -> bool:

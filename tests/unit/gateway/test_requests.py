@@ -187,6 +187,16 @@ async def test_work_leaves_a_slow_engine(fleet):
     assert (await door.pending())["active"] == 3
 
 
+async def test_an_engine_that_joins_takes_over_part_of_the_running_work(fleet):
+    door, old, new = await fleet(2)
+    door.view.show([old.address])
+    await until(lambda: len(door.scheduler.engines) == 1)
+    for number in range(20):
+        await door.begin(str(number))
+    door.view.show([old.address, new.address])
+    await until(lambda: (len(old.running), len(new.running)) == (12, 8))
+
+
 async def test_a_request_that_fails_three_engines_is_given_up_and_frees_its_place(fleet):
     door, *engines = await fleet(4)
     for engine in engines:
