@@ -105,7 +105,7 @@ def test_trinitys_client_drives_the_fleet(served, folder):
     assert served.processes() == before
 
 
-def trl_client(served, folder, sender, release, pack):
+def trl_client(served, sender, release, pack):
     """TRL's own HTTP calls, in its own order. vLLM's NCCL functions are replaced by gloo."""
 
     def trainer_init(info):
@@ -116,7 +116,6 @@ def trl_client(served, folder, sender, release, pack):
         sender.send(pack([tensor for _, tensor in iterator], GIB))
 
     module = clients.trl_module(
-        folder,
         "vllm_client",
         release,
         get_ip=lambda: HOST,
@@ -144,7 +143,7 @@ def following(served):
 @pytest.mark.parametrize(("release", "pack"), [("0.23.0", joined), ("0.35.0", aligned)])
 def test_trls_client_updates_the_fleet(served, folder, release, pack):
     with closing(VllmSender()) as sender:
-        client, _ = trl_client(served, folder, sender, release, pack)
+        client, _ = trl_client(served, sender, release, pack)
         assert (client.model, client.get_world_size()) == ("policy", 2)
         version = following(served)
         client.update_model_params(served.by_version[version])
@@ -160,8 +159,8 @@ def test_trls_client_updates_the_fleet(served, folder, release, pack):
 
 def test_the_rest_of_trls_calls(served, folder, home):
     with closing(VllmSender()) as sender:
-        client, url = trl_client(served, folder, sender, "0.35.0", aligned)
-        other = clients.trl_module(folder, "async_vllm_client", "0.35.0").AsyncVLLMClient(url)
+        client, url = trl_client(served, sender, "0.35.0", aligned)
+        other = clients.trl_module("async_vllm_client", "0.35.0").AsyncVLLMClient(url)
         other.wait_for_server_ready()
         assert (other.get_max_model_len(), other.get_dtype()) == (4096, "torch.float32")
         info = other.get_server_info()

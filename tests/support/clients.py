@@ -1,5 +1,6 @@
 """Other projects' clients of the engines, unedited. What they import for other ends is left out."""
 
+import importlib.metadata
 import importlib.util
 import logging
 import sys
@@ -11,7 +12,7 @@ import uv
 
 from enginefleet.local.downloads import _installing, _run
 
-_PINS = ("trinity-rft==0.6.0", "httpx==0.29.0", "httpcore==1.0.9", "trl==1.21.0")
+_PINS = ("trinity-rft==0.6.0", "httpx==0.29.0", "httpcore==1.0.9")
 
 
 def install(home):
@@ -59,7 +60,7 @@ def trinity_client(folder, url, token):
     return module.SGLangClient(url, token, logging.getLogger("trinity"))
 
 
-def trl_module(folder, name, release, **vllm):
+def trl_module(name, release, **vllm):
     """As with that release of vLLM installed, whose functions for NCCL and the address are those given."""
 
     def is_vllm_available(min_version="0"):
@@ -72,7 +73,8 @@ def trl_module(folder, name, release, **vllm):
         "trl.import_utils": MagicMock(is_vllm_available=is_vllm_available),
         "accelerate.logging": MagicMock(get_logger=logging.getLogger),
     }
-    return _load(f"trl.generation.{name}", folder / f"trl/generation/{name}.py", stand_ins)
+    path = importlib.metadata.distribution("trl").locate_file(f"trl/generation/{name}.py")
+    return _load(f"trl.generation.{name}", path, stand_ins)
 
 
 def vllm_packing(home):

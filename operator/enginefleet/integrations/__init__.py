@@ -1,0 +1,1 @@
+"""Fleets inside other projects' trainers."""
