@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from enginefleet import Experience
 from enginefleet.api.errors import InvalidRequestError, UnsupportedError
 from tests.support import grpo
 
@@ -19,13 +20,12 @@ class Recorder:
     def publish(self, model, *, version, convert, **_):
         self.versions.append(version)
         self.tensors = dict(pair for each in model.state_dict().items() for pair in convert(*each))
-        return types.SimpleNamespace(serial=1)
+        return types.SimpleNamespace(serial=-1)
 
     def generate(self, prompts, **sampling):
         self.prompts += prompts
         self.sampling = sampling
-        reply = {"logprobs": [-2.0, -2.0], "serials": [1, 1]}
-        return [[types.SimpleNamespace(tokens=[*p, 7, 1], prompt_length=len(p), **reply)] for p in prompts]
+        return [[Experience.of(prompt, [7, 1], logprobs=[-2, -2])] for prompt in prompts]
 
 
 @pytest.fixture(scope="module")

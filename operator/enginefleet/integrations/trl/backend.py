@@ -1,7 +1,7 @@
 """The fleet in the place where GRPOTrainer keeps its vLLM.
 
-The public seam, `rollout_func`, covers only the first turn: TRL's tool loop would go on with the trainer's own
-model, and its importance correction would stay off. The price of this place is a pinned release.
+The public seam, `rollout_func`, covers only the first turn: TRL's tool loop would go on with the trainer's
+own model, and its importance correction would stay off. The price of this place is a pinned release.
 """
 
 from functools import partial
@@ -15,8 +15,8 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.models.utils import disable_gradient_checkpointing
 
 from enginefleet.api.errors import TrainerFencedError, UnsupportedError, VersionConflictError
-from enginefleet.api.generation import Experience
 from enginefleet.client.blocking import Fleet
+from enginefleet.client.experience import Experience
 from enginefleet.integrations.trl import settings
 from enginefleet.weights.naming import Pairs
 
@@ -63,18 +63,19 @@ class _Backend(TrainerCallback):  # type: ignore[misc]
     def generate(
         self, prompts: list[list[int]], images: object, **_: object
     ) -> tuple[list[list[int]], list[list[int]], list[list[list[float]]], None, None]:
-        """One sample for each entry. TRL has repeated the prompts, and may split a group between processes."""
+        """TRL repeats a prompt for each sample. The client joins equal ones, and samples each anew."""
         if images:
             raise UnsupportedError("a GRPOTrainer cannot send images to a fleet")
         samples = [sample for (sample,) in self._fleet.generate(prompts, **self._sampling)]
-        if foreign := {serial for sample in samples for serial in sample.serials} - {self._serial}:
+        serials = {serial for sample in samples if not sample.fallback for serial in sample.serials}
+        if foreign := serials - {self._serial}:
             raise TrainerFencedError(
                 f"the fleet sampled from serial {max(foreign)}, but this trainer's weights are serial "
                 f"{self._serial}; something else has changed the fleet's version"
             )
         self._probed = self._probed or next(iter(samples), None)
-        completions = [sample.tokens[sample.prompt_length :] for sample in samples]
-        return prompts, completions, [[[each] for each in sample.logprobs] for sample in samples], None, None
+        logprobs = [[[each] for each in _logprobs(sample)] for sample in samples]
+        return prompts, [sample.reply for sample in samples], logprobs, None, None
 
     def sleep(self) -> None:
         """The rollout is over. TRL's own figures for the gap need its correction, and so temperature 1."""
@@ -108,7 +109,13 @@ class _Backend(TrainerCallback):  # type: ignore[misc]
         ):
             logits = trainer.model(input_ids=tokens[None, :-1], logits_to_keep=count, use_cache=False).logits
         own = -torch.nn.functional.cross_entropy(logits[0, -count:].float(), tokens[start:], reduction="none")
-        return float((own.cpu() - torch.tensor(sample.logprobs[:count])).abs().mean())
+        return float((own.cpu() - torch.tensor(_logprobs(sample)[:count])).abs().mean())
+
+
+def _logprobs(sample: Experience) -> list[float]:
+    if sample.logprobs is None:
+        raise UnsupportedError("TRL needs the logprobs of its samples, and this fleet gives none")
+    return sample.logprobs
 
 
 def _as_saved(model: Any, name: str, tensor: torch.Tensor) -> Pairs:
