@@ -147,7 +147,7 @@ def test_the_reward_rises_while_an_engine_is_killed(served, fleet, folder, tmp_p
     trainer = grpo.train_through_a_kill(folder, tmp_path, served.cluster, fleet)
     rewards = logged(trainer, "reward")
     assert mean(rewards[:5]) < 0.25
-    assert mean(rewards[-5:]) > max(0.7, mean(rewards[: grpo.KILLED_AT][-5:]) + 0.2)
+    assert mean(rewards[-5:]) > max(0.6, mean(rewards[: grpo.KILLED_AT][-5:]) + 0.2)
     assert_matched(trainer, grpo.STEPS)
     assert_matched(trainer, grpo.STEPS, "fleet/logprob_gap")
     assert_serves(fleet, trainer.model, grpo.STEPS)

@@ -11,7 +11,8 @@ LENGTH = 4
 STEPS, KILLED_AT = 50, 15
 GAP = "sampling/sampling_logp_difference/max"
 CALL = '<tool_call>{"name": "hint", "arguments": {}}</tool_call>'
-_WORDS = ["<unk>", "<end>", "<user>", "<assistant>", "<tool>", "<shout>", CALL, *DIGITS]
+_MARKS = ["<unk>", "<end>", "<user>", "<assistant>", "<tool>", "<shout>", CALL]
+_WORDS = [*_MARKS, *"0123456789?"]  # An engine's check of its swaps needs 18 tokens.
 _CHAT = (
     "{{ '<shout>' if shout }}{% for message in messages %}<{{ message.role }}>{{ message.content }}"
     "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<end>"
@@ -42,7 +43,7 @@ def save_model(folder, architecture="Llama", **changes):
         tokenizers.models.BPE({word: number for number, word in enumerate(_WORDS)}, [], unk_token="<unk>")
     )
     words.decoder = tokenizers.decoders.Fuse()
-    words.add_tokens(_WORDS[2 : -len(DIGITS)])
+    words.add_tokens(_MARKS[2:])
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, unk_token="<unk>", eos_token="<end>", chat_template=_CHAT
     ).save_pretrained(folder)

@@ -3,14 +3,12 @@
 from importlib.metadata import version
 from typing import Any, cast
 
-from pydantic import ValidationError
 from trl import GRPOConfig, GRPOTrainer
 from trl.distributed import DistributedBackend
 
-from enginefleet.api.base import describe
 from enginefleet.api.errors import InvalidRequestError, UnsupportedError
 from enginefleet.api.generation import GenerateRequest
-from enginefleet.client.fleet import Sampling
+from enginefleet.client.options import Sampling, validated
 
 _SUPPORTED = "1.21."
 _OPTIONS = {
@@ -98,8 +96,5 @@ def sampling(config: GRPOConfig, eos: list[int]) -> Sampling:
         options[name] = [value] if name == "stop" and isinstance(value, str) else value
     if options["top_k"] in (0, -1):  # Both mean all tokens, to transformers and to vLLM.
         options["top_k"] = None
-    try:
-        request = GenerateRequest.model_validate({"prompt": [0], **options})
-    except ValidationError as error:
-        raise InvalidRequestError(describe(error)) from None
+    request = validated(GenerateRequest, prompt=[0], **options)
     return cast(Sampling, request.model_dump(exclude={"prompt"}, exclude_defaults=True, by_alias=False))
