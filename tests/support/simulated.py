@@ -7,6 +7,7 @@ token k of every sample is " k".
 import asyncio
 import heapq
 import itertools
+import logging
 from collections import deque
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from enginefleet_engine.agent.channel import Channels
 
 PATH = "/v1/completions"
 _BLOCK_TOKENS = 16
+_QUIET = logging.Logger("simulated", logging.CRITICAL)  # sglang-router first tries gRPC on each engine.
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,9 @@ class Simulated:
         app.add_routes(Channels({PATH: self._answer}).routes())
         app.add_routes([web.get(f"/{path}", describe) for path in described.split()])
         app.add_routes([web.get(STATE_PATH, self._state), web.get("/get_load", load)])
-        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        self._runner = web.AppRunner(
+            app, access_log=None, logger=_QUIET, handler_cancellation=True, shutdown_timeout=0.1
+        )
         await self._runner.setup()
         self._site = web.TCPSite(self._runner, self.address, AGENT_PORT, backlog=4096)
         await self._site.start()
