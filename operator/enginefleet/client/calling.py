@@ -58,7 +58,7 @@ class Counters:
 
     def count(self, sample: Experience) -> None:
         self.samples += 1
-        self.tokens += len(sample.action_mask)
+        self.tokens += len(sample.tokens) - sample.prompt_length
         self.backfilled += sample.fallback
         absent = sample.logprobs is None
         self.with_logprobs += not absent

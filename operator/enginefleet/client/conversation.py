@@ -1,5 +1,6 @@
 """A conversation of many turns that stays one sequence of tokens."""
 
+import json
 from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from typing import Unpack, cast
@@ -95,18 +96,24 @@ class AsyncConversation:
 
     async def _prompt_after(self, earlier: Experience, options: Generating) -> tuple[list[int], int]:
         """And the room that it leaves."""
-        texts = [each for each in self._text if isinstance(each, str)]
-        chats = templates.bridge_renderings(self._opening, self._messages) if self._messages else []
-        # With nothing to encode, this still tells the ids that end a turn.
-        reply = await self._encode([*texts, *chats] or ["?"], options)
+        try:
+            reply = await self._encode_additions(dict, options)
+        except InvalidRequestError:  # Some templates take a call's arguments only as text.
+            reply = await self._encode_additions(json.dumps, options)
         encoded, prompt = iter(reply.tokens), list(earlier.tokens)
         for each in self._text:
             prompt += next(encoded) if isinstance(each, str) else each
-        if chats:
+        if self._messages:
             prompt += templates.bridge(list(encoded), self._messages, reply.eos, prompt[-1])
         elif not self._text and earlier.finish_reason == "stop" and prompt[-1] in reply.eos:
             raise InvalidRequestError("the assistant has ended its turn; add a message first")
         return prompt, reply.context_length - len(prompt)
+
+    async def _encode_additions(self, form: Callable[[Json], object], options: Generating) -> EncodeReply:
+        texts = [each for each in self._text if isinstance(each, str)]
+        chats = templates.bridge_renderings(self._opening, self._messages, form) if self._messages else []
+        # With nothing to encode, this still tells the ids that end a turn.
+        return await self._encode([*texts, *chats] or ["?"], options)
 
     def _check_idle(self) -> None:
         if self._busy:

@@ -3,7 +3,9 @@
 import base64
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from functools import reduce
+from operator import iadd
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from enginefleet.api.errors import BadReplyError
 from enginefleet.api.generation import Array, Sample
@@ -18,6 +20,31 @@ NO_VERSION = -1
 Finish = Literal["stop", "length", "overlong"]
 
 
+class _Runs(tuple[tuple[int, int], ...]):
+    """Values, each with the number of times that it repeats."""
+
+
+class _Repetitive:
+    """A list that is written out when it is first read.
+
+    These are over half of a batch's entries, all of which each pass of the garbage collector would visit.
+    """
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, sample: object, _: type | None = None) -> list[int]:
+        if sample is None:
+            raise AttributeError(self._name)  # Which tells `dataclass` that there is no default.
+        stored = vars(sample)
+        if isinstance(runs := stored[self._name], _Runs):
+            stored[self._name] = reduce(iadd, ([value] * count for value, count in runs), [])
+        return cast(list[int], stored[self._name])
+
+    def __set__(self, sample: object, value: list[int] | _Runs) -> None:
+        vars(sample)[self._name] = value
+
+
 @dataclass(frozen=True)
 class Experience:
     """One sample. `tokens` holds the prompt and the reply; the other lists have one entry per new token."""
@@ -26,11 +53,11 @@ class Experience:
     prompt_length: int
     logprobs: list[float] | None
     """Of the model's own distribution, before temperature, top-k and top-p. None if the maker gave none."""
-    action_mask: list[int]
-    versions: list[int]
-    serials: list[int]
-    text: str
-    finish_reason: Finish
+    action_mask: _Repetitive = _Repetitive()
+    versions: _Repetitive = _Repetitive()
+    serials: _Repetitive = _Repetitive()
+    text: str = ""
+    finish_reason: Finish = "stop"
     """`overlong` marks a placeholder for a prompt over `max_prompt_tokens`."""
     resumed_at: list[int] = field(default_factory=list)
     """The numbers of new tokens after which another engine took over, and computed its KV cache anew."""
@@ -81,23 +108,18 @@ def placeholder(prompt: list[int], cap: int) -> Experience:
 
 
 def from_sample(prompt: list[int], sample: Sample) -> Experience:
-    length = len(sample.tokens)
-    versions: list[int] = []
-    serials: list[int] = []
-    for span in sample.spans:
-        versions += [span.version] * span.length
-        serials += [span.serial] * span.length
-    if len(versions) != length or len(sample.logprobs) not in (0, length):
+    length, spanned = len(sample.tokens), sum(span.length for span in sample.spans)
+    if spanned != length or len(sample.logprobs) not in (0, length):
         raise BadReplyError(
-            f"{length} new tokens have {len(sample.logprobs)} logprobs and {len(versions)} versions"
+            f"{length} new tokens have {len(sample.logprobs)} logprobs and {spanned} versions"
         )
     return Experience(
         tokens=prompt + sample.tokens,
         prompt_length=len(prompt),
         logprobs=sample.logprobs if len(sample.logprobs) == length else None,
-        action_mask=[1] * length,
-        versions=versions,
-        serials=serials,
+        action_mask=_Runs([(1, length)]),
+        versions=_Runs((span.version, span.length) for span in sample.spans),
+        serials=_Runs((span.serial, span.length) for span in sample.spans),
         text=sample.text,
         finish_reason=sample.finish_reason,
         resumed_at=sample.resumed_at,

@@ -1,7 +1,6 @@
 """What can be told exactly about a chat template from the ids of its renderings. No I/O."""
 
-import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 from enginefleet.api.base import Json
@@ -97,10 +96,11 @@ def action_mask(
     return mask
 
 
-def bridge_renderings(chat: Chat, messages: list[Json]) -> list[Chat]:
+def bridge_renderings(chat: Chat, messages: list[Json], form: Callable[[Json], object]) -> list[Chat]:
     """New messages after a stand-in for the history, and then with one thing changed at a time.
 
-    The changes are the stand-in's last word, and the content of each role among the messages.
+    The changes are the stand-in's last word, and the content of each role among the messages. `form` gives
+    a call's arguments as the template takes them.
     """
     results = [message for message in messages if message.get("role") == "tool"]
 
@@ -115,8 +115,8 @@ def bridge_renderings(chat: Chat, messages: list[Json]) -> list[Chat]:
         ]
 
     # Templates refuse a result that has no call, or take the tool's name from there. Others ignore calls.
-    answers = [_answer(mark, "", results) for mark in _MARKS]
-    answers += [_answer("", mark, results) for mark in _MARKS] if results else []
+    answers = [_answer(mark, form({"a": ""}), results) for mark in _MARKS]
+    answers += [_answer("", form({"a": mark}), results) for mark in _MARKS] if results else []
     return [
         *(rendering(answers[0], changed(role)) for role in _roles(messages)),
         *(rendering(answer, messages) for answer in answers),
@@ -145,12 +145,12 @@ def bridge(renderings: list[list[int]], messages: list[Json], eos: Collection[in
     return tokens[1:] if tokens[:1] == [last] else tokens
 
 
-def _answer(text: str, argument: str, results: list[Json]) -> Json:
+def _answer(text: str, arguments: object, results: list[Json]) -> Json:
     calls = [
         {
             "id": result.get("tool_call_id", "call00000"),
             "type": "function",
-            "function": {"name": result.get("name", "tool"), "arguments": json.dumps({"a": argument})},
+            "function": {"name": result.get("name", "tool"), "arguments": arguments},
         }
         for result in results
     ]

@@ -1,6 +1,5 @@
 """A scripted gateway that encodes with a real tokenizer, and with the chat templates of real models."""
 
-import copy
 import importlib.util
 import json
 import re
@@ -24,7 +23,7 @@ from enginefleet.api.generation import (
     Span,
 )
 from tests.support.models import SMOL
-from tests.unit.client.scripted import Gateway, ok
+from tests.unit.client.scripted import Gateway, failed, ok
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 _SPECIAL = r"<\|\w+\|>|<\uff5c\S+?\uff5c>|<\|\w+>|<\w+\|>|</?think>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]"
@@ -79,17 +78,17 @@ class Templated(Gateway):
         if call.url.endswith(SCORE_PATH):
             logprobs = [-float(token) for token in json.loads(call.body)["tokens"][1:]]
             return ok(ScoreReply(version=7, serial=9, logprobs=logprobs))
-        tokens = list(map(self.encode, EncodeRequest.model_validate_json(call.body).prompts))
+        try:
+            tokens = list(map(self.encode, EncodeRequest.model_validate_json(call.body).prompts))
+        except TypeError as error:
+            return failed(errors.InvalidRequestError(str(error)))
         return ok(EncodeReply(tokens=tokens, eos=self.eos, context_length=self._context_length))
 
     def encode(self, prompt):
         if not isinstance(prompt, Chat):
             return ids(prompt) if isinstance(prompt, str) else prompt
-        messages = copy.deepcopy(prompt.messages)
-        for call in (call for message in messages for call in message.get("tool_calls", ())):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])  # As the engines do.
         (text,), _ = render_jinja_template(
-            [messages],
+            [prompt.messages],
             tools=prompt.tools,
             chat_template=self.template,
             add_generation_prompt=prompt.ending == "prompt",

@@ -20,7 +20,7 @@ def assistant(text, **more):
 
 NUMBER = {"type": "object", "properties": {"x": {"type": "integer", "description": "Any"}}}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds", "parameters": NUMBER}}]
-CALLS = [{"id": "call12345", "type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}]
+CALLS = [{"id": "call12345", "type": "function", "function": {"name": "add", "arguments": {"x": 1}}}]
 RESULT = {"role": "tool", "content": "42", "tool_call_id": "call12345", "name": "add"}
 CHAT = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
 TOOL_USE = [user("Q1"), assistant("", tool_calls=CALLS), RESULT, assistant("A2")]
@@ -190,6 +190,16 @@ async def test_a_conversation_ends_where_the_context_does():
     conversation.add(user("Q3"))
     assert (await conversation.generate()).finish_reason == "overlong"
     assert conversation.experience().tokens == full.tokens
+
+
+async def test_a_template_that_takes_arguments_as_text_gets_them_so():
+    end = "<\uff5cend\u2581of\u2581sentence\uff5c>"
+    conversation = Templated("deepseekv3_v4", f"call{end}", "b", eos=[end]).client().conversation(CHAT[:1])
+    await conversation.generate()
+    conversation.add(RESULT)
+    await conversation.generate()
+    text = text_of(conversation.experience().reply)
+    assert (text.count(end), text.count("42")) == (1, 1)
 
 
 async def test_a_result_that_the_template_would_drop_is_an_error():
