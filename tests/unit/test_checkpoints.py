@@ -165,3 +165,15 @@ def test_a_checkpoint_larger_than_the_disk_is_refused_at_once(tmp_path):
     huge = Outline(files={"config.json": b"{}"}, tensors=[{"name": "t", "dtype": "F32", "shape": [2**47]}])
     with pytest.raises(errors.DiskFullError, match=r"spec\.bundle\.disk"):
         Draft(tmp_path, huge)
+
+
+@pytest.mark.parametrize(
+    ("config", "size"),
+    [
+        ({"vocab_size": 5, "text_config": {"vocab_size": 7}}, 7),
+        ({"vocab_size": 5, "text_config": "llama", "llm_config": {"vocab_size": -1}}, 5),
+        ({"vocab_size": {"text": 5}}, 2**31),
+    ],
+)
+def test_a_vocabulary_that_is_no_count_is_passed_over(tmp_path, config, size):
+    assert read_folder(write(tmp_path, **config)).outline.vocabulary == size

@@ -108,8 +108,9 @@ class Outline(Model):
     @property
     def vocabulary(self) -> int:
         """The number of token ids, if the config says."""
-        text = self.config.get("text_config") or self.config.get("llm_config") or {}
-        return int(text.get("vocab_size") or self.config.get("vocab_size") or 2**31)
+        parts = self.config.get("text_config"), self.config.get("llm_config"), self.config
+        sizes = (part.get("vocab_size") for part in parts if isinstance(part, dict))
+        return next((size for size in sizes if isinstance(size, int) and size > 0), 2**31)
 
     @cached_property
     def nbytes(self) -> int:
