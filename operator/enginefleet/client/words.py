@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import operator
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -58,7 +59,7 @@ def _row(row: Any) -> Words:
     try:
         if all(isinstance(line, str | bytes) for line in lines):
             return [word for line in lines for word in _words(line) if word]
-        ids, ends = lines
+        ids, ends = ([operator.index(number) for number in line] for line in lines)
         bounds = [0, *(end for end in ends if end != -1)]
         if bounds != sorted(bounds) or bounds[-1] > len(ids):
             raise ValueError("its ends must rise, and lie within its ids")
