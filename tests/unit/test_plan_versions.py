@@ -118,6 +118,12 @@ def test_a_commit_that_cannot_end_gives_way_and_never_counts_as_served():
         assert plan_weights(SPEC, withdrawn, None, [stuck]) == withdrawn
 
 
+def test_a_commit_that_all_refuse_gives_way_even_with_nothing_to_go_back_to():
+    refusing = engine(0, staged=NEW, wanted=2, failed=setback("LoadFailed", loading=True))
+    overtaken = plan_weights(SPEC, COMMITTING.replace(active=None), DECLARED.replace(version=8), [refusing])
+    assert (overtaken.active, overtaken.target.version, overtaken.phase) == (None, 8, "Staging")
+
+
 def test_one_engine_that_cannot_start_rejects_nothing_while_others_are_starting():
     failed = engine(0, live=None, staged=NEW, wanted=2, failed=setback("EngineFailed", loading=True))
     assert (

@@ -69,7 +69,8 @@ def _aim(weights: Weights, intent: Intent | None, engines: Sequence[Engine], cou
         return _go_back(weights, weights.active)  # No engine stays with a version that was overtaken.
     if weights.target and weights.phase in ("Committing", "Fencing"):
         # A commit is seen through, unless no engine is in a position to.
-        possible = any(engine.up for engine in engines) and holders(engines, weights.target.digest)
+        able = [e for e in engines if e.up and not e.agent.setback_for(weights.target.serial)]
+        possible = able and holders(engines, weights.target.digest)
         if weights.phase == "Fencing" or possible:
             return weights
         if weights.active:
