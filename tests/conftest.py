@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from enginefleet.local.home import Home
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, started
 from tests.support.models import Models
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -19,13 +18,8 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session")
 def home():
     """A cluster of the tests' own, which shares only its downloads with the user's."""
-    from enginefleet.local import cluster as local  # Here, since the GPU tests run without its packages.
-
-    with tempfile.TemporaryDirectory(prefix="enginefleet-tests-") as folder:
-        home = Home(state=Path(folder) / "cluster", cache=Home.default().cache)
-        local.up(home)
+    with started() as home:
         yield home
-        local.down(home)
 
 
 @pytest.fixture

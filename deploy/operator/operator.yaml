@@ -43,7 +43,7 @@ rules:
   verbs: [list, watch, create, delete]
 - apiGroups: ['']
   resources: [secrets]
-  verbs: [get, list, watch, create, patch, update]
+  verbs: [get, list, watch, create, update]
 - apiGroups: ['']
   resources: [services, serviceaccounts]
   verbs: [get, list, watch, create, patch]

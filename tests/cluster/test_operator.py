@@ -7,7 +7,7 @@ import pytest
 
 from enginefleet import Fleet
 from enginefleet.api import errors
-from tests.support.cluster import RefusedError, eventually, gpu_fleet, resource, uids
+from tests.support.cluster import eventually, gpu_fleet, resource, uids
 from tests.support.serving import START_SECONDS
 
 CHILDREN = "pods,deployments,services,secrets,roles,rolebindings,poddisruptionbudgets"
@@ -120,20 +120,6 @@ def test_deleted_and_altered_children_are_restored(cluster):
     cluster.kubectl("delete", "secret", "policy-tokens")
     eventually(lambda: cluster.get("secret", "policy-tokens"))
     assert cluster.token("admin") != token
-
-
-def test_a_gateway_may_change_only_its_own_fleets_resources(cluster):
-    cluster.apply(gpu_fleet(replicas=0))
-    eventually(lambda: cluster.get("rolebinding", "policy-gateway"))
-    account = f"--as=system:serviceaccount:{cluster.namespace}:policy-gateway"
-    cluster.kubectl("auth", "can-i", account, "patch", "modelrollouts/policy")
-    for verb, subject in [
-        ("patch", "modelrollouts/other"),
-        ("get", "secrets"),
-        ("patch", "enginefleets/policy"),
-    ]:
-        with pytest.raises(RefusedError):
-            cluster.kubectl("auth", "can-i", account, verb, subject)
 
 
 def test_somebody_elses_object_is_never_taken_over(cluster):

@@ -4,10 +4,11 @@ import time
 import openai
 import pytest
 import torch
+from yarl import URL
 
 from enginefleet import AsyncFleet, Fleet
-from enginefleet.api import agent, errors, publishing
-from enginefleet.api.generation import GENERATE_PATH, OPENAI_PATHS
+from enginefleet.api import agent, errors
+from enginefleet.api.generation import GENERATE_PATH
 from tests.support.cluster import eventually, process_of
 from tests.support.models import PROMPT, SMOL, assert_made_by
 from tests.support.stock import http
@@ -184,37 +185,21 @@ def test_bad_generate_requests_harm_no_engine(served):
     assert served.processes() == before
 
 
-def test_nothing_but_probes_answers_without_the_right_token(served):
-    tokens = {kind: served.cluster.token(kind) for kind in ("inference", "admin", "internal")}
-    gateway, engine = served.url, served.agent_urls()[0]
-    inference = [("POST", path) for path in (GENERATE_PATH, *OPENAI_PATHS)]
-    admin = [
-        ("GET", publishing.TERMS_PATH),
-        ("GET", publishing.NEEDS_PATH),
-        ("GET", publishing.TEMPLATE_PATH),
-        ("POST", publishing.PUBLISH_PATH),
-        ("PUT", publishing.UPLOAD_PATH.format(digest="0")),
+def test_the_engines_own_routes_cannot_be_reached_from_another_pod(served):
+    tokens = {kind: served.cluster.token(kind) for kind in ("admin", "internal")}
+    gateway, engine, pod = served.url, served.agent_urls()[0], served.cluster.engines()[0]
+    port = URL(served.behind_the_agent()[0].url).port
+    processes = process_of(pod).children(recursive=True)
+    sockets = [
+        each.laddr for process in processes for each in process.net_connections() if each.status == "LISTEN"
     ]
-    control = [
-        ("GET", agent.STATE_PATH),
-        ("PUT", agent.GOAL_PATH),
-        ("GET", agent.CHECKPOINT_PATH.format(digest="0")),
-    ]
-    for method, path in [*inference, *admin, ("GET", "/v1/models"), ("GET", publishing.FLEET_PATH)]:
-        for token in (None, "wrong", "tökén", tokens["internal"]):
-            assert http(method, gateway + path, token)[0] == 401, path
-    for method, path in admin:
-        assert http(method, gateway + path, tokens["inference"])[0] == 403, path
-    for method, path in [*inference, *control]:
-        for token in (None, tokens["inference"], tokens["admin"]):
-            assert http(method, engine + path, token)[0] == 401, path
+    assert {address.ip for address in sockets if address.port == port} == {"127.0.0.1"}
+    with pytest.raises(OSError, match="refused"):
+        http("GET", f"http://{pod['status']['podIP']}:{port}/health")
     for path in ("/sleep", "/invocations", "/update_weights_from_tensor", "/weights_checker"):
         assert http("POST", gateway + path, tokens["admin"])[0] == 404
     for path in ("/pause", "/collective_rpc", "/update_weights_from_disk", "/server_info"):
         assert http("POST", engine + path, tokens["internal"])[0] == 404
-    assert {http("GET", url + path)[0] for url in (gateway, engine) for path in ("/livez", "/readyz")} == {
-        200
-    }
     with pytest.raises(openai.AuthenticationError):
         served.openai().with_options(api_key="wrong").models.list()
 

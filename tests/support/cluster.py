@@ -4,12 +4,16 @@ import base64
 import json
 import secrets
 import subprocess
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
+
+from enginefleet.api.names import GATEWAY_PORT
+from enginefleet.local.home import Home
 
 
 def eventually(probe, seconds=60, what=None):
@@ -30,6 +34,23 @@ def gpu_fleet(name="policy", **spec):
     return resource(
         "EngineFleet", name, **{"model": {"source": "hf://a/b"}, "engine": {"type": "vllm"}} | spec
     )
+
+
+@contextmanager
+def started(*, bare=False):
+    from enginefleet.local import cluster as local  # Here, since the GPU tests run without its packages.
+
+    with tempfile.TemporaryDirectory(prefix="enginefleet-tests-") as folder:
+        home = Home(state=Path(folder) / "cluster", cache=Home.default().cache)
+        local.up(home, bare=bare)
+        try:
+            yield home
+        finally:
+            local.down(home)
+
+
+def gateway_url(cluster):
+    return f"http://{cluster.get('service', 'policy-gateway')['spec']['clusterIP']}:{GATEWAY_PORT}"
 
 
 class RefusedError(Exception):

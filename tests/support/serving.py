@@ -13,9 +13,9 @@ import openai
 from enginefleet import Fleet
 from enginefleet.api import agent
 from enginefleet.api.generation import GENERATE_PATH
-from enginefleet.api.names import AGENT_PORT, GATEWAY_PORT
+from enginefleet.api.names import AGENT_PORT
 from enginefleet.kube.client import is_ready
-from tests.support.cluster import Cluster, eventually, process_of, resource
+from tests.support.cluster import Cluster, eventually, gateway_url, process_of, resource
 from tests.support.models import PROMPT, assert_made_by, nudged
 from tests.support.stock import Stock, http
 
@@ -202,7 +202,7 @@ class Served:
 
     @property
     def url(self):
-        return f"http://{self.cluster.get('service', 'policy-gateway')['spec']['clusterIP']}:{GATEWAY_PORT}"
+        return gateway_url(self.cluster)
 
     def openai(self):
         return openai.OpenAI(

@@ -13,7 +13,7 @@ def fleet(**spec):
 
 
 def pods(**spec):
-    return engine_pods(fleet(**spec), Images(template="t", engine="e", gateway="g"), 0, "one")
+    return list(engine_pods(fleet(**spec), Images(template="t", engine="e", gateway="g"), 0, "one"))
 
 
 @pytest.mark.parametrize(

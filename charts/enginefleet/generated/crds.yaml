@@ -97,6 +97,9 @@ spec:
               message: 'times pipelineParallel must fit one node, or fill whole nodes: see gpusPerNode'
               rule: self.bundle.tensorParallel * self.bundle.pipelineParallel <= self.bundle.gpusPerNode || (self.bundle.tensorParallel
                 * self.bundle.pipelineParallel) % self.bundle.gpusPerNode == 0
+            - fieldPath: .bundle.tensorParallel
+              message: times pipelineParallel must not need more than 256 nodes
+              rule: (self.bundle.tensorParallel * self.bundle.pipelineParallel / self.bundle.gpusPerNode) <= 256
             - fieldPath: .bundle.dataParallel
               message: must be 1 for a vLLM engine that spans nodes; use replicas
               rule: self.engine.type != 'vllm' || self.bundle.dataParallel == 1 || self.bundle.tensorParallel *
@@ -750,6 +753,12 @@ spec:
                     type: integer
                     format: int64
                     default: 16384
+                  tlsSecret:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                    description: A Secret with `tls.crt` and `tls.key`. The gateway then speaks only HTTPS, and
+                      follows renewals.
                   service:
                     type: object
                     description: How the gateway is reached.
@@ -803,6 +812,20 @@ spec:
                   maxWaiting: 16384
                   service:
                     type: ClusterIP
+              tokens:
+                type: object
+                description: How tokens rotate.
+                properties:
+                  overlapSeconds:
+                    description: How long each of the two steps of a rotation lasts. Kubelets must update a mounted
+                      Secret sooner.
+                    maximum: 2592000
+                    minimum: 1
+                    type: integer
+                    format: int64
+                    default: 300
+                default:
+                  overlapSeconds: 300
           status:
             type: object
             description: What the operator last saw.
@@ -1556,6 +1579,17 @@ spec:
                 type: boolean
                 description: Set once all fleets of `placement.group` have been placed. From then on none waits
                   for another.
+              rollouts:
+                description: The oldest ModelRollouts that are for this fleet but have another name. Its gateway
+                  may read them.
+                items:
+                  type: string
+                type: array
+              groups:
+                description: Likewise, of WeightGroups.
+                items:
+                  type: string
+                type: array
               images:
                 required:
                 - template

@@ -19,7 +19,7 @@ namespaced:
   verbs: [list, watch, create, delete]
 - apiGroups: ['']
   resources: [secrets]
-  verbs: [get, list, watch, create, patch, update]
+  verbs: [get, list, watch, create, update]
 - apiGroups: ['']
   resources: [services, serviceaccounts]
   verbs: [get, list, watch, create, patch]

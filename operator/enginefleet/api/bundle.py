@@ -6,6 +6,9 @@ from pydantic import Field, JsonValue
 
 from enginefleet.api.base import Model, rule
 
+MAX_PODS = 256
+"""Of one engine."""
+
 EngineType = Literal["vllm", "sglang", "trtllm", "external"]
 Device = Literal["gpu", "cpu"]
 Quantity = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$", max_length=20)]
@@ -82,6 +85,11 @@ def bundle_rules() -> list[JsonValue]:
         rule(
             f"{copy} <= {node} || ({copy}) % {node} == 0",
             "times pipelineParallel must fit one node, or fill whole nodes: see gpusPerNode",
+            field="bundle.tensorParallel",
+        ),
+        rule(
+            f"{pods} <= {MAX_PODS}",
+            f"times pipelineParallel must not need more than {MAX_PODS} nodes",
             field="bundle.tensorParallel",
         ),
         only(

@@ -88,6 +88,11 @@ class Sync(Model):
         return self.method in ("delta", "nccl")
 
 
+class TokenSpec(Model):
+    overlap_seconds: int = Field(300, ge=1, le=30 * 86400)
+    """How long each of the two steps of a rotation lasts. Kubelets must update a mounted Secret sooner."""
+
+
 class FleetSpec(Model):
     model_config = ConfigDict(
         json_schema_extra=checked(
@@ -144,6 +149,8 @@ class FleetSpec(Model):
     """How engines are replaced."""
     gateway: GatewaySpec = GatewaySpec()
     """The fleet's one address."""
+    tokens: TokenSpec = TokenSpec()
+    """How tokens rotate."""
 
     @field_validator("sync")
     @classmethod
@@ -196,6 +203,10 @@ class FleetStatus(Status):
     """The engines whose pods have been replaced lately, because one of them was lost or found no node."""
     group_placed: bool | None = None
     """Set once all fleets of `placement.group` have been placed. From then on none waits for another."""
+    rollouts: tuple[str, ...] = ()
+    """The oldest ModelRollouts that are for this fleet but have another name. Its gateway may read them."""
+    groups: tuple[str, ...] = ()
+    """Likewise, of WeightGroups."""
     images: Images | None = None
     """The images in use. They stay until the spec changes, whatever the operator's own version."""
 

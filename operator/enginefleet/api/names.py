@@ -35,6 +35,7 @@ CREDENTIALS_ENV = "ENGINEFLEET_CREDENTIALS"
 CACHE_ENV = "ENGINEFLEET_CACHE"
 EXTERNAL_ENV = "ENGINEFLEET_EXTERNAL"
 EXTERNAL_KEY_ENV = "ENGINEFLEET_EXTERNAL_KEY"
+TLS_ENV = "ENGINEFLEET_TLS"
 STAGING_ENV = "ENGINEFLEET_STAGING"
 FLEET_ENV = "ENGINEFLEET_FLEET"
 DEBUG_ENV = "ENGINEFLEET_DEBUG"
@@ -43,6 +44,7 @@ NAMESPACE_ENV = "ENGINEFLEET_NAMESPACE"
 DEFAULT_IMAGE_PREFIX = "localhost/enginefleet"
 
 Token = Literal["inference", "admin", "internal"]
+AUTHORITY_KEY = "ca.crt"
 
 _MAX_STEM = 40
 
@@ -86,14 +88,19 @@ class Names:
     def gateway_selector(self) -> str:
         return f"{GATEWAY_LABEL}={self.stem}"
 
-    def url(self, namespace: str) -> str:
-        return f"http://{self.gateway}.{namespace}.svc:{GATEWAY_PORT}"
+    def url(self, namespace: str, *, tls: bool = False) -> str:
+        return f"{'https' if tls else 'http'}://{self.gateway}.{namespace}.svc:{GATEWAY_PORT}"
 
 
 def group_name(fleets: list[str]) -> str:
     """What the pods of fleets that are placed together have in common."""
     together = f"-{xxhash.xxh32_hexdigest(' '.join(fleets).encode())}" if len(fleets) > 1 else ""
     return Names(fleets[0]).stem + together
+
+
+def accepted_key(kind: Token) -> str:
+    """The entry of the token Secret that pods read."""
+    return f"{kind}.accepted"
 
 
 def claim_env(claim: str) -> str:

@@ -98,6 +98,8 @@ class GatewaySpec(Placed):
     """The most samples that one engine gets at once. Set it to the engine's largest batch."""
     max_waiting: int = Field(16384, ge=1, le=2**20)
     """The most requests that wait for an engine in one gateway pod."""
+    tls_secret: Name | None = None
+    """A Secret with `tls.crt` and `tls.key`. The gateway then speaks only HTTPS, and follows renewals."""
     service: Service = Service()
     """How the gateway is reached."""
     ingress: Ingress | None = None

@@ -1,7 +1,6 @@
 """`enginefleet status`: reading what the caller's rights allow, once or again and again."""
 
 import asyncio
-import base64
 import sys
 import time
 from collections import defaultdict
@@ -20,7 +19,7 @@ from enginefleet.cli.flags import find_fleets
 from enginefleet.cli.status_report import Report, Seen, report
 from enginefleet.cli.status_text import status_text
 from enginefleet.cli.text import printable
-from enginefleet.client.tunnel import tunnel
+from enginefleet.client.tunnel import Access, tunnel
 from enginefleet.kube.client import PODS, SECRETS, Kind, Kube, KubeError, is_ready, oldest_first
 from enginefleet.transport.calls import ConnectionLost, Peer, limit, new_session
 from enginefleet.transport.waiting import together
@@ -102,7 +101,7 @@ async def _loads(
         return (), "no ready gateway was found"
     namespace, secret = fleet.metadata.namespace, names.Names(fleet.metadata.name).tokens
     try:
-        tokens = (await kube.request("GET", SECRETS.path(namespace, secret)))["data"]
+        tokens = await kube.request("GET", SECRETS.path(namespace, secret))
     except KubeError as error:
         return (), f"you may not read Secret {secret}" if error.status == 403 else str(error)
 
@@ -111,8 +110,11 @@ async def _loads(
             return str(pod["metadata"]["name"])
 
         async with tunnel(kube, namespace, choose) as url:
-            gateway = Peer(session, url, lambda: base64.b64decode(tokens["admin"]).decode().strip())
-            return await gateway.call("GET", PENDING_PATH, Pending, timeout=limit(_LOAD_SECONDS))
+            access = Access(url, fleet, tokens)
+            gateway = Peer(session, access.url, lambda: access.token)
+            return await gateway.call(
+                "GET", PENDING_PATH, Pending, timeout=limit(_LOAD_SECONDS), ssl=access.trust or True
+            )
 
     try:
         return await together(*map(ask, gateways)), None

@@ -138,7 +138,6 @@ class Fleet(_Twin):
         self._thread = thread
         self._stop = weakref.finalize(self, thread.stop, fleet)
         self.url = fleet.url
-        self.token = fleet.token
         self.tag = fleet.tag
         self.counters = fleet.counters
 
@@ -153,6 +152,10 @@ class Fleet(_Twin):
     abort = _blocking(AsyncFleet.abort)
     dry_run = _blocking(AsyncFleet.dry_run)
     verify = _blocking(AsyncFleet.verify)
+
+    @property
+    def token(self) -> str:
+        return self._inner.token
 
     def __enter__(self) -> Self:
         return self

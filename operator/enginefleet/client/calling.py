@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -89,7 +89,13 @@ def room_for_requests() -> int:
 
 class Caller:
     def __init__(
-        self, url: str, token: str, tag: str | None, transport: Transport, retry: Retry, clock: Clock
+        self,
+        url: str,
+        token: Callable[[], str],
+        tag: str | None,
+        transport: Transport,
+        retry: Retry,
+        clock: Clock,
     ) -> None:
         self.url = url
         self.tag = tag
@@ -98,8 +104,9 @@ class Caller:
         self.counters = Counters()
         self.slots = asyncio.Semaphore(room_for_requests())
         self.gate = Gate(retry, clock)
-        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        self._headers = {"Content-Type": "application/json"}
         self._headers |= {scheduling.TAG_HEADER: tag} if tag else {}
+        self._token = token
         self._transport = transport
 
     async def ask(self, call: Call, name: str, path: str, body: bytes, reply: type[M]) -> M:
@@ -203,7 +210,7 @@ class Caller:
     async def _exchange(
         self, method: str, path: str, body: bytes | None, headers: dict[str, str], seconds: float
     ) -> bytes:
-        headers = self._headers | headers
+        headers = {"Authorization": f"Bearer {self._token()}"} | self._headers | headers
         try:
             reply = await self._transport(HttpRequest(method, self.url + path, headers, body, seconds))
         except OSError as error:

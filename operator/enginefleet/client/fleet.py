@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from enginefleet.client.tunnel import Access
     from enginefleet.weights.naming import Convert, Weights
 
 _IN_A_TUNNEL = 512
@@ -76,7 +77,8 @@ class AsyncFleet:
         self._defaults = options.get("defaults", {}).copy()
         check_names("defaults", self._defaults, Generating)
         self.url = addressing.base_url(url)
-        self.token = token.strip()
+        self._token = token.strip()
+        self._access: Access | None = None
         tag = options.get("tag", addressing.default_tag(os.environ))
         self.tag = None if tag is None else addressing.label("the tag", tag)
         self._options = options
@@ -84,7 +86,7 @@ class AsyncFleet:
         self._toward = self.url
         self._caller = Caller(
             self.url,
-            self.token,
+            lambda: self.token,
             self.tag,
             options.get("transport", self._send),
             options.get("retry", Retry()),
@@ -112,12 +114,17 @@ class AsyncFleet:
 
         timeout = options.get("timeout", scheduling.DEFAULT_TIMEOUT_SECONDS)
         async with AsyncExitStack() as resources:
-            url, token, toward = await locate(resources, name, namespace, kubeconfig, context, timeout)
-            fleet = cls(url, token=token, **options)
-            fleet._toward, fleet._resources = toward, resources.pop_all()
-        if is_tunnel(url):
+            access, toward = await locate(resources, name, namespace, kubeconfig, context, timeout)
+            fleet = cls(access.url, token=access.token, **options)
+            fleet._access, fleet._toward, fleet._resources = access, toward, resources.pop_all()
+        if is_tunnel(access.url):
             fleet._caller.slots = asyncio.Semaphore(min(room_for_requests() // 3, _IN_A_TUNNEL))
         return fleet
+
+    @property
+    def token(self) -> str:
+        """After `from_cluster`, it follows rotations."""
+        return self._access.token if self._access else self._token
 
     async def __aenter__(self) -> Self:
         return self
@@ -378,6 +385,6 @@ class AsyncFleet:
 
     def _session(self) -> aiohttp.ClientSession:
         if self._open_session is None:
-            self._open_session = new_session()
+            self._open_session = new_session(self._access.trust if self._access else None)
             self._resources.push_async_callback(self._open_session.close)
         return self._open_session

@@ -1,25 +1,24 @@
 """Keeping a fleet's tokens, gateway and Services in place."""
 
 import asyncio
-import base64
-import secrets
 from dataclasses import dataclass
-from typing import get_args
 
 from enginefleet.api.base import Json
 from enginefleet.api.errors import Failure, SpecClashError
 from enginefleet.api.fleet import EngineFleet, Images
-from enginefleet.api.names import Names, Token
+from enginefleet.api.names import Names
 from enginefleet.controller.render.engine import engine_pods
-from enginefleet.controller.render.gateway import gateway_objects, token_secret
+from enginefleet.controller.render.gateway import gateway_objects
 from enginefleet.controller.render.store import store_pod
+from enginefleet.controller.tokens import Tokens, keep_tokens
 from enginefleet.kube.client import SECRETS, Kind, Kube, KubeError
+
+_LONG_LIST = 64
 
 
 @dataclass(frozen=True)
 class Children:
-    token: str = ""
-    """The internal one."""
+    tokens: Tokens = Tokens()  # noqa: RUF009 (immutable)
     gateway_ready: bool = False
     refusal: Failure | None = None
     pods_may_change: bool = True
@@ -27,42 +26,41 @@ class Children:
 
 
 class _RefusedError(Exception):
-    """With a reason and a message."""
+    """With a Failure."""
 
 
-async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images, token: str) -> Children:
-    """Writes only what is missing or has drifted. `token` is the one known so far."""
-    pods_may_change = False
+async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images, tokens: Tokens) -> Children:
+    """Writes only what is missing or has drifted. `tokens` are those known so far."""
+    pods_may_change, namespace, tls = False, fleet.metadata.namespace, fleet.spec.gateway.tls_secret
     try:
-        secret = await kube.get(SECRETS.path(fleet.metadata.namespace, Names(fleet.metadata.name).tokens))
-        known = (secret or {}).get("data", {})
-        tokens = {kind: known.get(kind) or _new_token() for kind in get_args(Token)}
-        if secret is None:
-            await kube.create(token_secret(fleet, tokens))
-        else:
-            await _ensure(kube, fleet, token_secret(fleet, tokens), secret)
-        token = base64.b64decode(tokens["internal"]).decode().strip()
+        secret = await kube.get(SECRETS.path(namespace, Names(fleet.metadata.name).tokens))
+        certificate = await kube.get(SECRETS.path(namespace, tls)) if tls else None
+        _check_owned(fleet, secret)
+        tokens = await keep_tokens(kube, fleet, secret, certificate, tokens)
         store_pod(fleet, images)  # Rendering finds the clashes, before any pod is given up for a new one.
-        engine_pods(fleet, images, 0, "trial")
+        next(engine_pods(fleet, images, 0, "trial"))
         pods_may_change = True
 
         wanted = gateway_objects(fleet, images)
-        await _check_key(kube, fleet)
+        if tls:
+            _check_keys(tls, certificate, "spec.gateway.tlsSecret", "tls.crt", "tls.key")
+        if (external := fleet.spec.engine.external) and (key := external.key_secret):
+            holder = await kube.get(SECRETS.path(namespace, key.name))
+            _check_keys(key.name, holder, "spec.engine.external.keySecret", key.key)
         await _drop_unwanted(kube, fleet, wanted)
-        paths = (
-            Kind.of_object(each).path(fleet.metadata.namespace, each["metadata"]["name"]) for each in wanted
-        )
+        paths = (Kind.of_object(each).path(namespace, each["metadata"]["name"]) for each in wanted)
         found = await asyncio.gather(*map(kube.get, paths))
         for each, actual in zip(wanted, found, strict=True):
-            await _ensure(kube, fleet, each, actual)
-        return Children(token, any(map(_is_available, wanted, found)))
+            _check_owned(fleet, actual)
+            await write(kube, each, actual)
+        return Children(tokens, any(map(_is_available, wanted, found)), tokens.failure)
     except _RefusedError as error:
-        failure = Failure(reason=error.args[0], message=error.args[1])
+        failure = error.args[0]
     except SpecClashError as error:
         failure = error.to_failure()
     except KubeError as error:
         failure = refusal(error)
-    return Children(token, refusal=failure, pods_may_change=pods_may_change)
+    return Children(tokens, refusal=failure, pods_may_change=pods_may_change)
 
 
 def _is_available(wanted: Json, actual: Json | None) -> bool:
@@ -82,13 +80,12 @@ def refusal(error: KubeError) -> Failure:
     return Failure(reason="CreateRefused", message=str(error))
 
 
-async def _check_key(kube: Kube, fleet: EngineFleet) -> None:
-    """The gateway's pod would wait for it with no word in any status."""
-    if (external := fleet.spec.engine.external) and (key := external.key_secret):
-        secret = await kube.get(SECRETS.path(fleet.metadata.namespace, key.name))
-        if key.key not in (secret or {}).get("data", {}):
-            lack = f"Secret {key.name} has no key {key.key}" if secret else f"There is no Secret {key.name}"
-            raise _RefusedError("SecretMissing", f"{lack}; see spec.engine.external.keySecret")
+def _check_keys(name: str, secret: Json | None, field: str, *keys: str) -> None:
+    """The gateway's pod would wait for them with no word in any status."""
+    for key in keys:
+        if key not in (secret or {}).get("data", {}):
+            lack = f"Secret {name} has no key {key}" if secret else f"There is no Secret {name}"
+            raise _RefusedError(Failure(reason="SecretMissing", message=f"{lack}; see {field}"))
 
 
 async def _drop_unwanted(kube: Kube, fleet: EngineFleet, wanted: list[Json]) -> None:
@@ -102,15 +99,24 @@ async def _drop_unwanted(kube: Kube, fleet: EngineFleet, wanted: list[Json]) -> 
             await kube.delete(path, found["metadata"]["uid"])
 
 
-async def _ensure(kube: Kube, fleet: EngineFleet, wanted: Json, actual: Json | None) -> None:
+def _check_owned(fleet: EngineFleet, actual: Json | None) -> None:
     if actual and not fleet.owns(actual):
-        raise _RefusedError(
-            "NameTaken",
-            f"{wanted['kind']} {wanted['metadata']['name']} exists and is not this fleet's; "
-            "delete it or rename the fleet",
-        )
-    if not contains(actual, wanted):
-        await kube.apply(wanted)
+        raise _RefusedError(name_taken(actual))
+
+
+def name_taken(body: Json) -> Failure:
+    subject = f"{body['kind']} {body['metadata']['name']}"
+    return Failure(
+        reason="NameTaken", message=f"{subject} exists and is not this fleet's; delete it or rename the fleet"
+    )
+
+
+async def write(kube: Kube, wanted: Json, actual: Json | None) -> None:
+    """Never over an object that somebody else has made since `actual` was read."""
+    if actual is None:
+        await kube.apply_new(wanted)
+    elif not contains(actual, wanted):
+        await kube.apply(wanted | {"metadata": wanted["metadata"] | {"uid": actual["metadata"]["uid"]}})
 
 
 def contains(actual: object, wanted: object) -> bool:
@@ -121,9 +127,9 @@ def contains(actual: object, wanted: object) -> bool:
         keys = wanted.keys() - {"requests", "limits", "sizeLimit"}  # It spells quantities in its own way.
         return isinstance(actual, dict) and all(contains(actual.get(key), wanted[key]) for key in keys)
     if isinstance(wanted, list):
-        return isinstance(actual, list) and all(any(contains(a, w) for a in actual) for w in wanted)
+        if not isinstance(actual, list):
+            return False
+        # A long list must be in order, or one pod template could take all of the operator's time.
+        rest = iter(actual) if len(wanted) > _LONG_LIST else actual
+        return all(any(contains(a, w) for a in rest) for w in wanted)
     return actual == wanted
-
-
-def _new_token() -> str:
-    return base64.b64encode(secrets.token_urlsafe(32).encode()).decode()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from enginefleet.api import names
 from enginefleet.api.agent import AgentState
 from enginefleet.api.base import Json, seconds_of
+from enginefleet.api.bundle import MAX_PODS
 from enginefleet.api.errors import MAX_MESSAGE, Failure
 from enginefleet.controller.plan.engines import Engine, Pod
 from enginefleet.controller.render.gangs.volcano import GROUP_ANNOTATION
@@ -28,7 +29,7 @@ def by_engine(pods: Iterable[Json]) -> list[list[Json]]:
 def observe_engine(bodies: Sequence[Json], agent: AgentState | None) -> Engine:
     meta, pods = bodies[0]["metadata"], tuple(map(observe_pod, bodies))
     notes, leader = meta.get("annotations", {}), pods[0] if pods[0].rank == 0 else None
-    size = _number(notes.get(names.PODS_ANNOTATION, "1"))
+    size = min(_number(notes.get(names.PODS_ANNOTATION, "1")), MAX_PODS)
     return Engine(
         pod=meta["name"],
         uid=meta["uid"],

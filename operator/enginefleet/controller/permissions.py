@@ -21,7 +21,7 @@ NAMESPACED: list[Json] = [
     _rule(GROUP, f"{ModelRollout.plural} {WeightGroup.plural}", _KEEP),
     _rule(GROUP, " ".join(f"{resource.plural}/status" for resource in RESOURCES), "update"),
     _rule("", "pods", "list watch create delete"),
-    _rule("", "secrets", f"{_KEEP} update"),
+    _rule("", "secrets", f"{_READ} create update"),
     _rule("", "services serviceaccounts", _KEEP),
     _rule("", "events", "create"),
     _rule("apps", "deployments", _KEEP),

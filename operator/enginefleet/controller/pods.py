@@ -4,13 +4,14 @@ import asyncio
 import re
 import secrets
 from collections.abc import Sequence
+from itertools import chain, islice
 
 from enginefleet.api.base import Json, Owner
 from enginefleet.api.errors import Failure
 from enginefleet.api.fleet import EngineFleet, Images
 from enginefleet.api.names import group_name
 from enginefleet.controller import events
-from enginefleet.controller.children import contains, refusal
+from enginefleet.controller.children import name_taken, refusal, write
 from enginefleet.controller.plan.engines import Engine
 from enginefleet.controller.plan.pods import OUTDATED, PodPlan
 from enginefleet.controller.render.engine import engine_pods
@@ -24,18 +25,19 @@ _CREATES_AT_ONCE = 32
 async def change_pods(
     kube: Kube, fleet: EngineFleet, images: Images, engines: PodPlan, store: PodPlan
 ) -> Failure | None:
-    pods = [store_pod(fleet, images) for _ in store.create]
-    pods += [
-        pod for index in engines.create for pod in engine_pods(fleet, images, index, secrets.token_hex(5))
-    ]
+    # Rendered a batch at a time: ten thousand at once would hold up every other fleet.
+    pods = chain(
+        (store_pod(fleet, images) for _ in store.create),
+        (pod for index in engines.create for pod in engine_pods(fleet, images, index, secrets.token_hex(5))),
+    )
     outdated = [each for each in engines.delete if each[1] == OUTDATED]
     await _delete(kube, fleet, [each for each in engines.delete + store.delete if each[1] != OUTDATED])
     try:
         if outdated:
-            await _try_out(kube, engine_pods(fleet, images, 0, "trial")[0])
+            await _try_out(kube, next(engine_pods(fleet, images, 0, "trial")))
             await _delete(kube, fleet, outdated)
-        for first in range(0, len(pods), _CREATES_AT_ONCE):
-            await _create(kube, fleet, pods[first : first + _CREATES_AT_ONCE])
+        while batch := list(islice(pods, _CREATES_AT_ONCE)):
+            await _create(kube, fleet, batch)
     except KubeError as error:
         # The message names the pod, whose random suffix would make every attempt a new status.
         failure = refusal(error)
@@ -72,6 +74,10 @@ async def _create(kube: Kube, fleet: EngineFleet, batch: list[Json]) -> None:
         raise errors[0]
 
 
+def _owners(body: Json) -> set[str]:
+    return {owner["uid"] for owner in body["metadata"].get("ownerReferences", ())}
+
+
 async def ensure_pod_groups(
     kube: Kube, fleet: EngineFleet, others: Sequence[EngineFleet], engines: Sequence[Engine]
 ) -> Failure | None:
@@ -99,10 +105,10 @@ async def ensure_pod_groups(
             wanted[name] = pod_group(name, gang, counts, owners)
     try:
         for name, group in wanted.items():
-            if not contains(
-                await kube.get(Kind.of_object(group).path(fleet.metadata.namespace, name)), group
-            ):
-                await kube.apply(group)
+            actual = await kube.get(Kind.of_object(group).path(fleet.metadata.namespace, name))
+            if actual and not _owners(actual) & _owners(group):
+                return name_taken(group)
+            await write(kube, group, actual)
     except KubeError as error:
         if error.status == 404:
             return Failure(reason="SchedulerMissing", message="The cluster has no PodGroups; install Volcano")

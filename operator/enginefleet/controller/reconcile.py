@@ -64,9 +64,9 @@ class Reconciler:
         self._lease = lease
         self._term = lease.term if lease else 0
         self._children = Children()
-        self._children_of: tuple[str, int, Images] | None = None
-        self._children_checked = 0.0
-        self._agents = AgentLinks(session, lambda: self._children.token, wake)
+        self._children_of: tuple[object, ...] | None = None
+        self._children_due = 0.0
+        self._agents = AgentLinks(session, lambda: self._children.tokens.internal, wake)
         self._told: Told = {}
         self._progress: tuple[object, float] = None, 0
         self._fence: tuple[int, float] | None = None
@@ -134,21 +134,33 @@ class Reconciler:
         await self._write(plan.groups)
         await self._send(plan.goals, engines)
         await self._write(plan.rollouts)
-        usual = _REFUSED_SECONDS if refused or company.missing else RESYNC_SECONDS
+        usual = (
+            _REFUSED_SECONDS
+            if refused or company.missing
+            else max(self._children_due - time.monotonic(), 0.01)
+        )
         return min(filter(None, [self._time_fence(plan.status.weights), restarts.wake, plan.wake, usual]))
 
     async def _ensure_children(self, fleet: EngineFleet, images: Images) -> Children:
-        subject = fleet.metadata.uid, fleet.metadata.generation, images
-        if subject != self._children_of or time.monotonic() - self._children_checked > RESYNC_SECONDS:
+        subject = (
+            fleet.metadata.uid,
+            fleet.metadata.generation,
+            images,
+            fleet.status.rollouts,
+            fleet.status.groups,
+        )
+        if subject != self._children_of or time.monotonic() >= self._children_due:
             # Set first: an event that arrives during the check must make the next pass check again.
-            self._children_of, self._children_checked = subject, time.monotonic()
+            self._children_of, self._children_due = subject, time.monotonic() + RESYNC_SECONDS
             try:
-                self._children = await ensure_children(self._kube, fleet, images, self._children.token)
+                self._children = await ensure_children(self._kube, fleet, images, self._children.tokens)
             except KubeError:
                 self.distrust_children()
                 raise
             if self._children.refusal:
                 self.distrust_children()
+            elif step := self._children.tokens.next_step:
+                self._children_due = min(self._children_due, step)
         return self._children
 
     async def _observe(self, pods: list[Json]) -> list[Engine]:

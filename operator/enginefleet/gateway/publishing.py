@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 from aiohttp import web
 
@@ -17,10 +18,12 @@ from enginefleet.api.revision import Publication
 from enginefleet.api.rollout import ModelRollout, RolloutSpec
 from enginefleet.gateway import admission
 from enginefleet.gateway.view import View
-from enginefleet.kube.client import Kind, KubeError
+from enginefleet.kube.client import Kind, KubeError, oldest_first
 from enginefleet.transport import serving
 from enginefleet.transport.agents import AgentLink
 from enginefleet.transport.calls import TRANSFER
+
+D = TypeVar("D", ModelRollout, WeightGroup)
 
 _POLL_SECONDS = agent.HEARTBEAT_SECONDS / 2
 
@@ -163,10 +166,11 @@ class Publishing:
         try:
             # The rollout first: what it led to is then in the fleet, and a later change fails our write.
             rollouts, groups = await asyncio.gather(
-                view.kube.of_fleet(ModelRollout, view.namespace, view.name),
-                view.kube.of_fleet(WeightGroup, view.namespace, view.name),
+                self._read(ModelRollout, view.name), self._read(WeightGroup, view.name)
             )
             fleet = await view.read_fleet()
+            rollouts = oldest_first(rollouts + await self._read(ModelRollout, *fleet.status.rollouts))
+            groups = oldest_first(groups + await self._read(WeightGroup, *fleet.status.groups))
             rollout = next((each for each in rollouts if not objection_to(each, fleet)), None)
             group = next((each for each in groups if not objection_to(each, fleet)), None)
             admission.check_open(fleet, rollout, sends=sends)
@@ -185,6 +189,17 @@ class Publishing:
             kind = errors.PublishRefusedError if error.status in (400, 403, 422) else errors.UnavailableError
             raise kind(f"the API server: {error}") from error
 
+    async def _read(self, kind: type[D], *names: str) -> list[D]:
+        """By name, since the right to list would show this gateway those of other fleets."""
+        view = self._view
+        try:
+            found = [await view.kube.read(kind, view.namespace, name) for name in names]
+        except KubeError as error:
+            if error.status == 403 and view.name not in names:
+                raise errors.UnavailableError(f"the operator has yet to grant a right: {error}") from error
+            raise
+        return [each for each in found if each and each.spec.fleet == view.name]
+
     async def _put(
         self,
         fleet: EngineFleet,
@@ -199,7 +214,7 @@ class Publishing:
                 "name": view.name,
                 "ownerReferences": [fleet.as_owner().to_json()],
             }
-            await view.kube.create(
+            await view.kube.apply_new(
                 {
                     "apiVersion": API_VERSION,
                     "kind": kind.__name__,

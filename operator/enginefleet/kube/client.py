@@ -155,6 +155,11 @@ class Kube:
             content_type="application/apply-patch+yaml",
         )
 
+    async def apply_new(self, body: Json) -> Json:
+        """Fails with 409 if it exists. Unlike after a POST, a later `apply` removes what it leaves out."""
+        # No object has this version, and the API server ignores it when it creates one.
+        return await self.apply(body | {"metadata": body["metadata"] | {"resourceVersion": "1"}})
+
     async def patch(self, path: str, operations: list[Json]) -> None:
         """Apply a JSON patch. If one of its tests fails, that is a conflict like any other."""
         try:

@@ -197,8 +197,12 @@ class Container:
         url = http_url(self._sandbox.address, named.get(target["port"], target["port"])) + target.get(
             "path", "/"
         )
+        url = target["scheme"].lower() + url.removeprefix("http")
         try:
-            async with self._sandbox.session.get(url, timeout=limit(probe["timeoutSeconds"])) as response:
+            # A kubelet checks no certificate either.
+            async with self._sandbox.session.get(
+                url, ssl=False, timeout=limit(probe["timeoutSeconds"])
+            ) as response:
                 return response.status < 400
         except (aiohttp.ClientError, TimeoutError):
             return False

@@ -61,4 +61,4 @@ def _render(fleet: EngineFleet) -> None:
     images = choose_images(fleet, ImageSource())
     gateway_objects(fleet, images)
     store_pod(fleet, images)
-    engine_pods(fleet, images, 0, "trial")
+    next(engine_pods(fleet, images, 0, "trial"))

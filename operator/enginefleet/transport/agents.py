@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import aiohttp
 from pydantic import ValidationError
@@ -17,10 +19,14 @@ from enginefleet.transport.waiting import Requests, cancel
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 5.0
+_MAX_STATE_BYTES = 512 << 10
+_BYTES_A_SECOND, _STATES_A_SECOND, _BURST_SECONDS = 256 << 10, 100, 5
 
 
 def agent_url(pod: Json) -> str | None:
     status = pod.get("status", {})
+    if pod.get("spec", {}).get("hostNetwork"):
+        return None  # Not one of ours, and its address is a node's.
     if "podIP" not in status or status.get("phase") in ("Succeeded", "Failed"):
         return None
     return http_url(status["podIP"], AGENT_PORT)
@@ -36,16 +42,19 @@ class AgentLink:
         self.requests = Requests()
         self.tried = asyncio.Event()
         self._on_change = on_change
+        self._cost = 0.0
         self._task = asyncio.create_task(self._follow())
 
     async def refresh(self, seconds: float) -> AgentState:
-        state = await self.peer.call("GET", STATE_PATH, AgentState, timeout=limit(seconds))
+        state = await self._ask("GET", STATE_PATH, seconds)
         self._accept(state)
         return state
 
     async def set_goal(self, goal: Goal) -> None:
         try:
-            state = await self.peer.call("PUT", GOAL_PATH, AgentState, goal, timeout=limit(_PATIENCE_SECONDS))
+            state = await self._ask(
+                "PUT", GOAL_PATH, _PATIENCE_SECONDS, data=goal.model_dump_json(exclude_none=True).encode()
+            )
         except FleetError as error:
             self._lose(error)
         else:
@@ -56,16 +65,34 @@ class AgentLink:
         self.requests.interrupt(ConnectionLost(f"engine {self.name} is gone"))
         return self._task
 
+    async def _ask(self, method: str, path: str, seconds: float, **options: Any) -> AgentState:
+        """Whoever may create pods can answer here, so an answer may take only so much memory and time."""
+        async with self.peer.open(
+            method,
+            path,
+            timeout=limit(seconds),
+            most_bytes=_MAX_STATE_BYTES,
+            auto_decompress=False,
+            **options,
+        ) as response:
+            body = await response.read()
+        self._cost = max(len(body) / _BYTES_A_SECOND, 1 / _STATES_A_SECOND)
+        try:
+            return AgentState.model_validate_json(body)
+        except ValidationError:
+            raise FleetError(f"{self.peer.url} did not answer as an agent does") from None
+
     async def _follow(self) -> None:
-        pause = 0.1
+        pause, paid_until = 0.1, 0.0
         while True:
+            paid_until = max(paid_until, time.monotonic()) + self._cost
+            if (early := paid_until - _BURST_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(early)
             known = {"run": self.state.run, "after": self.state.sequence} if self.state else {}
             seconds = _PATIENCE_SECONDS + (HEARTBEAT_SECONDS if known else 0)
             try:
-                state = await self.peer.call(
-                    "GET", STATE_PATH, AgentState, params=known, timeout=limit(seconds)
-                )
-            except (FleetError, ValidationError) as error:
+                state = await self._ask("GET", STATE_PATH, seconds, params=known)
+            except FleetError as error:
                 self._lose(error)
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.5, 1.0)
@@ -82,7 +109,7 @@ class AgentLink:
     def _lose(self, error: Exception) -> None:
         self.tried.set()
         if self.state is not None:
-            log.info("engine %s: %s", self.name, error)
+            log.info("engine %s: %.500s", self.name, error)
             # An agent that stops gracefully has finished its replies, but their last bytes may be on the way.
             if not self.state.draining:
                 self.requests.interrupt(ConnectionLost(f"engine {self.name} stopped answering"))

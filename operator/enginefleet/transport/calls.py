@@ -1,5 +1,6 @@
 """Calling another part of the fleet."""
 
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -18,11 +19,11 @@ TRANSFER = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=60)
 """For bodies of any size: there is no limit on the whole, only on silence."""
 
 
-def new_session() -> aiohttp.ClientSession:
+def new_session(trust: ssl.SSLContext | None = None) -> aiohttp.ClientSession:
     """A session with no limit on connections or duration. Callers bring their own deadline."""
     return aiohttp.ClientSession(
         # Shorter than the engines' own keep-alive of 5 s, or a request could meet a closing socket.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3, ssl=trust or True),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         read_bufsize=1 << 20,
@@ -55,7 +56,13 @@ class Peer:
 
     @asynccontextmanager
     async def open(
-        self, method: str, path: str, *, headers: dict[str, str] | None = None, **options: Any
+        self,
+        method: str,
+        path: str,
+        *,
+        headers: dict[str, str] | None = None,
+        most_bytes: int = 0,
+        **options: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response, still unread. Anything else raises the error that the peer raised."""
         headers = {"Authorization": f"Bearer {self._token()}"} | (headers or {})
@@ -63,6 +70,8 @@ class Peer:
             async with self._session.request(
                 method, self.url + path, headers=headers, allow_redirects=False, **options
             ) as response:
+                if most_bytes and not 0 < (response.content_length or 0) <= most_bytes:
+                    raise FleetError(f"{self.url} sent a reply that is not of 1 to {most_bytes} bytes")
                 if response.status >= 300:
                     raise error_in(self.url, response.status, await response.read())
                 yield response
@@ -92,7 +101,7 @@ def error_in(url: str, status: int, body: bytes) -> FleetError:
     try:
         error = msgspec.json.decode(body)["error"]
         return Failure(reason=error["code"], message=error["message"]).to_error()
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         # Not one of ours: an ingress with nothing behind it, or a wrong URL.
         kind = ConnectionLost if status in (502, 503, 504) else FleetError
         return kind(f"{url} answered {status}: {body[:200].decode(errors='replace')}")

@@ -20,8 +20,8 @@ from pydantic import ValidationError
 
 from enginefleet.api import errors
 from enginefleet.api.base import Json, Model, describe
-from enginefleet.api.names import POD_IP_ENV, TOKENS_ENV, Token
-from enginefleet.transport import logs, metrics
+from enginefleet.api.names import POD_IP_ENV, TLS_ENV, TOKENS_ENV, Token
+from enginefleet.transport import logs, metrics, tls
 
 M = TypeVar("M", bound=Model)
 
@@ -38,24 +38,28 @@ class Tokens:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._read: dict[Token, tuple[float, str]] = {}
+        self._read: dict[Token, tuple[float, list[bytes]]] = {}
 
     @classmethod
     def mounted(cls) -> "Tokens":
         return cls(Path(os.environ[TOKENS_ENV]))
 
-    def get(self, kind: Token) -> str:
+    def _accepted(self, kind: Token) -> list[bytes]:
+        """Several during a rotation. The first is the one to send."""
         now = time.monotonic()
         if kind not in self._read or now - self._read[kind][0] > 1:
-            self._read[kind] = now, (self._folder / kind).read_text().strip()
+            self._read[kind] = now, (self._folder / kind).read_bytes().split()
         return self._read[kind][1]
 
     def internal(self) -> str:
-        return self.get("internal")
+        return self._accepted("internal")[0].decode()
 
     def presented(self, request: web.Request, kind: Token) -> bool:
-        (_, given), token = credentials(request), self.get(kind)
-        return bool(token) and hmac.compare_digest(given.encode(errors="replace"), token.encode())
+        given = credentials(request)[1].encode(errors="surrogatepass")
+        for token in self._accepted(kind):  # noqa: SIM110 (a generator would cost more than the rest)
+            if hmac.compare_digest(given, token):
+                return True
+        return False
 
 
 def credentials(request: web.Request) -> tuple[str, str]:
@@ -183,12 +187,12 @@ async def listening(
     app: web.Application, port: int, *, grace_seconds: float, host: str | None = None
 ) -> AsyncIterator[None]:
     """Serve, by default on the pod's address. A client that disconnects cancels its handler and its work."""
+    host = os.environ[POD_IP_ENV] if host is None else host
+    context = tls.server_context(Path(folder)) if (folder := os.environ.get(TLS_ENV)) else None
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=grace_seconds)
     await runner.setup()
     try:
-        await web.TCPSite(
-            runner, os.environ[POD_IP_ENV] if host is None else host or None, port, backlog=4096
-        ).start()
+        await web.TCPSite(runner, host or None, port, backlog=4096, ssl_context=context).start()
         yield
     finally:
         await runner.cleanup()

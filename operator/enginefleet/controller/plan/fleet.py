@@ -28,6 +28,8 @@ from enginefleet.controller.plan.versions import plan_weights
 Dependent = ModelRollout | WeightGroup
 D = TypeVar("D", ModelRollout, WeightGroup)
 
+_MAX_NAMES = 8
+
 
 @dataclass(frozen=True)
 class Observation:
@@ -86,7 +88,9 @@ def plan_fleet(seen: Observation) -> Plan:
         engines=engine_statuses(current, seen.restarts.waiting),
         backoffs=seen.restarts.backoffs,
         group_placed=True if spec.placement.group and not seen.company.unplaced else None,
-        url=names.url(fleet.metadata.namespace),
+        url=names.url(fleet.metadata.namespace, tls=bool(spec.gateway.tls_secret)),
+        rollouts=_other_names(fleet, seen.rollouts),
+        groups=_other_names(fleet, seen.groups),
         version=weights.active.version if weights.active else None,
         weights=weights,
         adapters=adapters,
@@ -97,6 +101,12 @@ def plan_fleet(seen: Observation) -> Plan:
     status = report.with_verdict(status, verdict, fleet.metadata.generation, seen.now)
     goals = plan_goals(spec, weights, group, engines, course.strategy, adapters)
     return Plan(status, groups, rollouts, goals, _wake(weights, course) if rollout else None)
+
+
+def _other_names(fleet: EngineFleet, dependents: Sequence[Dependent]) -> tuple[str, ...]:
+    return tuple(each.metadata.name for each in dependents if each.metadata.name != fleet.metadata.name)[
+        :_MAX_NAMES
+    ]
 
 
 def _course(rollout: ModelRollout | None, seen: Observation) -> Course:

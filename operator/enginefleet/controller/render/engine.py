@@ -1,5 +1,7 @@
 """An engine's pods."""
 
+from collections.abc import Iterator
+
 from enginefleet.api import names
 from enginefleet.api.agent import DRAIN_SECONDS, EngineConfig
 from enginefleet.api.base import Json, Model
@@ -59,13 +61,13 @@ def engine_config(fleet: EngineFleet) -> EngineConfig:
     )
 
 
-def engine_pods(fleet: EngineFleet, images: Images, index: int, instance: str) -> list[Json]:
-    """The leader first. `instance` is new each time. Raises if the user's additions clash with ours."""
+def engine_pods(fleet: EngineFleet, images: Images, index: int, instance: str) -> Iterator[Json]:
+    """The leader first, or an error if the user's additions clash with ours. `instance` is new each time."""
     if clash := next(argument_clashes(fleet.spec.engine), None):
         raise SpecClashError(clash)
     if (lora := fleet.spec.lora) and fleet.metadata.name in (adapter.name for adapter in lora.adapters):
         raise SpecClashError(f"spec.lora.adapters: {fleet.metadata.name} is the name of the model itself")
-    return [_pod(fleet, images, index, instance, rank) for rank in range(fleet.spec.shape.pods)]
+    return (_pod(fleet, images, index, instance, rank) for rank in range(fleet.spec.shape.pods))
 
 
 def _pod(fleet: EngineFleet, images: Images, index: int, instance: str, rank: int) -> Json:

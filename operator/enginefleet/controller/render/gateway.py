@@ -12,6 +12,7 @@ from enginefleet.api.group import WeightGroup
 from enginefleet.api.placement import Ingress
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller.render.defaults import with_defaults
+from enginefleet.controller.render.network import network_policy
 from enginefleet.controller.render.parts import (
     COMMON_ENV,
     TOKENS_MOUNT,
@@ -25,12 +26,14 @@ from enginefleet.controller.render.template import with_template
 
 _RBAC = "rbac.authorization.k8s.io"
 _PARTING_SECONDS = 5
+_TLS_PATH = "/var/run/enginefleet/tls"
 _KEY_PATH = "/var/run/enginefleet/external"
 
 
 def token_secret(fleet: EngineFleet, tokens: dict[str, str]) -> Json:
     """`tokens` are in base64, as a Secret stores them."""
-    return _object(fleet, "v1", "Secret", names.Names(fleet.metadata.name).tokens, data=tokens)
+    meta = metadata(fleet, {}, name=names.Names(fleet.metadata.name).tokens)
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": meta, "data": tokens}
 
 
 def gateway_objects(fleet: EngineFleet, images: Images) -> list[Json]:
@@ -61,11 +64,17 @@ def gateway_objects(fleet: EngineFleet, images: Images) -> list[Json]:
         "type": settings.service.type,
         "selector": selector,
         "sessionAffinity": "ClientIP" if several else "None",
-        "ports": [{"name": "http", "port": names.GATEWAY_PORT}],
+        "ports": [
+            {
+                "name": "http",
+                "port": names.GATEWAY_PORT,
+                "appProtocol": "https" if settings.tls_secret else "http",
+            }
+        ],
     }
     return [
         _object(fleet, "v1", "ServiceAccount", name),
-        _object(fleet, f"{_RBAC}/v1", "Role", name, rules=_rules(fleet.metadata.name)),
+        _object(fleet, f"{_RBAC}/v1", "Role", name, rules=_rules(fleet)),
         _object(
             fleet,
             f"{_RBAC}/v1",
@@ -104,22 +113,8 @@ def _around_engines(fleet: EngineFleet) -> list[Json]:
     return [
         _object(fleet, "v1", "Service", own.engines, spec=leaders),
         _object(fleet, "policy/v1", "PodDisruptionBudget", own.engines, spec=budget),
-        *([_fence(fleet)] if spec.shape.pods > 1 else []),
+        _object(fleet, "networking.k8s.io/v1", "NetworkPolicy", own.engines, spec=network_policy(own.stem)),
     ]
-
-
-def _fence(fleet: EngineFleet) -> Json:
-    """The ranks of an engine that spans pods listen for each other with no token, and unpickle what comes."""
-    own = names.Names(fleet.metadata.name)
-    engines, trainers = (
-        {"matchLabels": {label: own.stem}} for label in (names.FLEET_LABEL, names.TRAINER_LABEL)
-    )
-    ingress = [
-        {"ports": [{"port": names.AGENT_PORT}]},
-        {"from": [{"podSelector": engines}, {"podSelector": trainers}]},
-    ]
-    spec = {"podSelector": engines, "policyTypes": ["Ingress"], "ingress": ingress}
-    return _object(fleet, "networking.k8s.io/v1", "NetworkPolicy", own.engines, spec=spec)
 
 
 def _ingress(fleet: EngineFleet, ingress: Ingress) -> Json:
@@ -148,7 +143,7 @@ def _object(
     # Comparing with the live object finds what is missing from it. This finds what the user has taken out.
     notes = notes or {}
     notes = notes | {
-        names.TEMPLATE_ANNOTATION: xxhash.xxh3_64_hexdigest(msgspec.json.encode([notes, fields.get("spec")]))
+        names.TEMPLATE_ANNOTATION: xxhash.xxh3_64_hexdigest(msgspec.json.encode([notes, fields]))
     }
     return {
         "apiVersion": api_version,
@@ -158,19 +153,23 @@ def _object(
     }
 
 
-def _rules(fleet: str) -> list[Json]:
-    published = [ModelRollout.plural, WeightGroup.plural]
+def _rules(fleet: EngineFleet) -> list[Json]:
+    def rule(plural: str, subjects: tuple[str, ...], *verbs: str) -> Json:
+        return {
+            "apiGroups": [GROUP],
+            "resources": [plural],
+            "resourceNames": list(subjects),
+            "verbs": list(verbs),
+        }
+
+    own = (fleet.metadata.name,)
+    others = {ModelRollout.plural: fleet.status.rollouts, WeightGroup.plural: fleet.status.groups}
     return [
         {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
-        {
-            "apiGroups": [GROUP],
-            "resources": [EngineFleet.plural],
-            "resourceNames": [fleet],
-            "verbs": ["get", "list", "watch"],
-        },
-        # Kubernetes cannot limit these two verbs by name.
-        {"apiGroups": [GROUP], "resources": published, "verbs": ["list", "create"]},
-        {"apiGroups": [GROUP], "resources": published, "resourceNames": [fleet], "verbs": ["patch"]},
+        rule(EngineFleet.plural, own, "get", "list", "watch"),
+        # With a name, `create` allows server-side apply and no POST.
+        *(rule(plural, own, "get", "create", "patch") for plural in others),
+        *(rule(plural, subjects, "get") for plural, subjects in others.items() if subjects),
     ]
 
 
@@ -189,9 +188,13 @@ def _pod(fleet: EngineFleet, images: Images) -> Json:
         "volumeMounts": [TOKENS_MOUNT],
         # Every node must have stopped sending it connections before it stops taking them.
         "lifecycle": {"preStop": {"sleep": {"seconds": _PARTING_SECONDS}}},
-        **probes(names.GATEWAY_PORT, startup_seconds=120),
+        **probes(names.GATEWAY_PORT, startup_seconds=120, tls=bool(fleet.spec.gateway.tls_secret)),
     }
     volumes = [tokens_volume(fleet, "inference", "admin", "internal")]
+    if certificate := fleet.spec.gateway.tls_secret:
+        container["env"].append(literal(names.TLS_ENV, _TLS_PATH))
+        container["volumeMounts"].append({"name": "tls", "mountPath": _TLS_PATH, "readOnly": True})
+        volumes.append({"name": "tls", "secret": {"secretName": certificate}})
     if fleet.spec.engine.type == "external":
         external = fleet.spec.engine.external or External()
         config = ExternalConfig(url=fleet.spec.model.source, model=external.model or fleet.metadata.name)

@@ -33,19 +33,19 @@ def metadata(fleet: EngineFleet, labels: dict[str, str], **fields: object) -> Js
 
 
 def tokens_volume(fleet: EngineFleet, *kinds: names.Token) -> Json:
-    items = [{"key": kind, "path": kind} for kind in kinds]
+    items = [{"key": names.accepted_key(kind), "path": kind} for kind in kinds]
     return {
         "name": "tokens",
         "secret": {"secretName": names.Names(fleet.metadata.name).tokens, "items": items},
     }
 
 
-def probes(port: int, *, startup_seconds: int) -> Json:
+def probes(port: int, *, startup_seconds: int, tls: bool = False) -> Json:
     """Liveness asks only whether our own process answers, so no slow load or update can trip it."""
 
     def probe(path: str, period: int, failures: int) -> Json:
         return {
-            "httpGet": {"path": path, "port": port},
+            "httpGet": {"path": path, "port": port} | ({"scheme": "HTTPS"} if tls else {}),
             "periodSeconds": period,
             "timeoutSeconds": 5,
             "failureThreshold": failures,
