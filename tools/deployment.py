@@ -10,7 +10,7 @@ import yaml
 from enginefleet.api import crd
 from enginefleet.api.base import GROUP
 from enginefleet.api.fleet import EngineFleet
-from enginefleet.controller import permissions
+from enginefleet.controller import admission, permissions
 from enginefleet.local.downloads import install_helm
 from enginefleet.local.home import Home
 
@@ -20,6 +20,7 @@ def files(root):
     chart, deploy = root / "charts" / "enginefleet", root / "deploy"
     yield chart / "generated" / "crds.yaml", crd.manifests()
     yield chart / "generated" / "rules.yaml", _yaml(_rules())
+    yield chart / "generated" / "policies.yaml", "---\n".join(map(_yaml, admission.policies("RELEASE")))
     script = (deploy / "argocd" / "health.lua").read_text()
     checks = (
         f"  resource.customizations.health.{GROUP}_{resource.__name__}: |\n{textwrap.indent(script, '    ')}"

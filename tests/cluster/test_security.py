@@ -23,7 +23,7 @@ KINDS = ("inference", "admin", "internal")
 @pytest.fixture
 def policed(cluster):
     """With the policies that the chart installs. They stay for the other tests, whose gateways must pass."""
-    cluster.apply(*admission.policies())
+    cluster.apply(*admission.policies("tests"))
     return cluster
 
 

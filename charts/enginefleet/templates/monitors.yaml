@@ -27,6 +27,13 @@ spec:
     matchExpressions:
       - {key: enginefleet.io/{{ $part }}, operator: Exists}
   podMetricsEndpoints:
-    - {port: {{ $port }}, interval: {{ $interval }}}
+    - port: {{ $port }}
+      interval: {{ $interval }}
+      {{- if eq $part "gateway" }}
+      # A pod's address is in no certificate, and a scrape sends no token.
+      tlsConfig: {insecureSkipVerify: true}
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_label_enginefleet_io_tls], regex: "true", targetLabel: __scheme__, replacement: https}
+      {{- end }}
 {{- end }}
 {{- end }}

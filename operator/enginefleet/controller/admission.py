@@ -42,11 +42,11 @@ _DEPENDENT_RULES = {
 }
 
 
-def policies() -> list[Json]:
+def policies(prefix: str) -> list[Json]:
     """ValidatingAdmissionPolicies and their bindings."""
     return [
-        *_policy(f"fleets.{GROUP}", [EngineFleet.plural], _FLEET_RULES),
-        *_policy(f"dependents.{GROUP}", [ModelRollout.plural, WeightGroup.plural], _DEPENDENT_RULES),
+        *_policy(f"{prefix}.fleets.{GROUP}", [EngineFleet.plural], _FLEET_RULES),
+        *_policy(f"{prefix}.dependents.{GROUP}", [ModelRollout.plural, WeightGroup.plural], _DEPENDENT_RULES),
     ]
 
 

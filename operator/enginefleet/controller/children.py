@@ -8,7 +8,7 @@ from enginefleet.api.errors import Failure, SpecClashError
 from enginefleet.api.fleet import EngineFleet, Images
 from enginefleet.api.names import Names
 from enginefleet.controller.render.engine import engine_pods
-from enginefleet.controller.render.gateway import gateway_objects
+from enginefleet.controller.render.gateway import engine_fence, gateway_objects
 from enginefleet.controller.render.store import store_pod
 from enginefleet.controller.tokens import Tokens, keep_tokens
 from enginefleet.kube.client import SECRETS, Kind, Kube, KubeError
@@ -39,6 +39,8 @@ async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images, tokens
         tokens = await keep_tokens(kube, fleet, secret, certificate, tokens)
         store_pod(fleet, images)  # Rendering finds the clashes, before any pod is given up for a new one.
         next(engine_pods(fleet, images, 0, "trial"))
+        if fleet.spec.engine.type != "external":
+            await _ensure(kube, fleet, [engine_fence(fleet)])  # Before any pod that it must protect.
         pods_may_change = True
 
         wanted = gateway_objects(fleet, images)
@@ -48,11 +50,7 @@ async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images, tokens
             holder = await kube.get(SECRETS.path(namespace, key.name))
             _check_keys(key.name, holder, "spec.engine.external.keySecret", key.key)
         await _drop_unwanted(kube, fleet, wanted)
-        paths = (Kind.of_object(each).path(namespace, each["metadata"]["name"]) for each in wanted)
-        found = await asyncio.gather(*map(kube.get, paths))
-        for each, actual in zip(wanted, found, strict=True):
-            _check_owned(fleet, actual)
-            await write(kube, each, actual)
+        found = await _ensure(kube, fleet, wanted)
         return Children(tokens, any(map(_is_available, wanted, found)), tokens.failure)
     except _RefusedError as error:
         failure = error.args[0]
@@ -97,6 +95,16 @@ async def _drop_unwanted(kube: Kube, fleet: EngineFleet, wanted: list[Json]) -> 
         path = kind.path(fleet.metadata.namespace, name)
         if (kind, name) not in kept and (found := await kube.get(path)) and fleet.owns(found):
             await kube.delete(path, found["metadata"]["uid"])
+
+
+async def _ensure(kube: Kube, fleet: EngineFleet, wanted: list[Json]) -> list[Json | None]:
+    """Returns what was there before."""
+    paths = (Kind.of_object(each).path(fleet.metadata.namespace, each["metadata"]["name"]) for each in wanted)
+    found = await asyncio.gather(*map(kube.get, paths))
+    for each, actual in zip(wanted, found, strict=True):
+        _check_owned(fleet, actual)
+        await write(kube, each, actual)
+    return found
 
 
 def _check_owned(fleet: EngineFleet, actual: Json | None) -> None:

@@ -16,6 +16,9 @@ def server_context(folder: Path) -> ssl.SSLContext:
         context.load_cert_chain(certificate, key, password="")
         return context
 
+    read = certificate.read_bytes(), key.read_bytes()
+    first = newest = load()
+
     def choose(connection: ssl.SSLObject, *_: object) -> None:
         nonlocal newest, read
         try:
@@ -26,7 +29,5 @@ def server_context(folder: Path) -> ssl.SSLContext:
             log.error("keeping the last certificate, since the new one cannot be loaded: %s", error)
         connection.context = newest
 
-    read = certificate.read_bytes(), key.read_bytes()
-    first = newest = load()
     first.sni_callback = choose  # OpenSSL calls it even for a client that names no server.
     return first

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from enginefleet.api.errors import Failure, GroupFailedError
 from enginefleet.api.group import GroupStatus, Member, WeightGroup
+from enginefleet.api.names import TRAINER_LABEL
 from enginefleet.api.revision import Revision, Weights
 from enginefleet.controller.plan.engines import Engine
 
@@ -60,4 +61,5 @@ def group_obstacle(status: GroupStatus) -> Failure | None:
     """A dying engine fails one epoch. Several in a row mean that the ranks cannot connect."""
     if status.failure is None or status.failures < FAILURES_BEFORE_STALLING:
         return None
-    return GroupFailedError(f"the weight group keeps failing: {status.failure.message}").to_failure()
+    hint = f"a NetworkPolicy admits the trainer only with the label {TRAINER_LABEL}"
+    return GroupFailedError(f"the weight group keeps failing: {status.failure.message}; {hint}").to_failure()

@@ -40,8 +40,9 @@ def gateway_objects(fleet: EngineFleet, images: Images) -> list[Json]:
     own = names.Names(fleet.metadata.name)
     name, selector = own.gateway, {names.GATEWAY_LABEL: own.stem}
     settings = fleet.spec.gateway
+    scraping = {names.TLS_LABEL: "true"} if settings.tls_secret else {}
     template = with_template(
-        {"metadata": {"labels": selector}, "spec": _pod(fleet, images)},
+        {"metadata": {"labels": selector | scraping}, "spec": _pod(fleet, images)},
         settings.pod_template,
         "spec.gateway.podTemplate",
     )
@@ -113,8 +114,12 @@ def _around_engines(fleet: EngineFleet) -> list[Json]:
     return [
         _object(fleet, "v1", "Service", own.engines, spec=leaders),
         _object(fleet, "policy/v1", "PodDisruptionBudget", own.engines, spec=budget),
-        _object(fleet, "networking.k8s.io/v1", "NetworkPolicy", own.engines, spec=network_policy(own.stem)),
     ]
+
+
+def engine_fence(fleet: EngineFleet) -> Json:
+    own = names.Names(fleet.metadata.name)
+    return _object(fleet, "networking.k8s.io/v1", "NetworkPolicy", own.engines, spec=network_policy(own.stem))
 
 
 def _ingress(fleet: EngineFleet, ingress: Ingress) -> Json:
