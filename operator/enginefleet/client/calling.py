@@ -222,7 +222,7 @@ class Caller:
                 failure = _REFUSALS.get(reply.status, errors.InvalidRequestError)(*failure.args)
             with suppress(KeyError, ValueError):
                 if math.isfinite(wait := float(echoed["retry-after"])):
-                    failure.retry_after = wait
+                    failure.retry_after = min(wait, seconds)  # It also holds up later calls.
             raise failure
         # Not the id: proxies write their own into that header.
         if self.tag and (tag := echoed.get(scheduling.TAG_HEADER.lower(), self.tag)) != self.tag:

@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Unpack, cast
 
 from enginefleet.api.base import Json
-from enginefleet.api.errors import InvalidRequestError, UnsupportedError
+from enginefleet.api.errors import BadReplyError, InvalidRequestError, UnsupportedError
 from enginefleet.api.generation import Chat, EncodeReply, GenerateRequest
 from enginefleet.client import templates
 from enginefleet.client.experience import Experience, joined
@@ -89,6 +89,8 @@ class AsyncConversation:
                 options["max_prompt_tokens"] = len(prompt) + room - 1
         ((turn,),) = await self._generate([prompt], options)
         if earlier is None or turn.finish_reason != "overlong":
+            if earlier and turn.prompt != prompt:
+                raise BadReplyError("the turn does not go on from the conversation's tokens")
             self._so_far = joined(earlier, turn) if earlier else turn
             self._turns += 1
             self._text, self._messages = [], []

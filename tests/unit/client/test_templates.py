@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from enginefleet import Chat, Fleet, PerPrompt, word_lists
+from enginefleet import Chat, Experience, Fleet, PerPrompt, word_lists
 from enginefleet.api import errors
 from enginefleet.api.generation import ENCODE_PATH, SCORE_PATH
 from tests.unit.client.scripted import URL
@@ -179,6 +179,15 @@ async def test_a_turn_that_fails_can_be_taken_again():
     with pytest.raises(errors.EngineFailedError):
         await conversation.generate()
     assert text_of((await conversation.generate()).tokens).count("Q2") == 1
+
+
+async def test_a_fallback_must_go_on_from_the_conversations_tokens():
+    gateway = Templated("smollm2", "a", errors.EngineFailedError("died"))
+    conversation = gateway.client(fallback=lambda _: [Experience.of([5], [6])]).conversation(CHAT[:1])
+    first = await conversation.generate()
+    with pytest.raises(errors.BadReplyError, match="does not go on"):
+        await conversation.generate()
+    assert conversation.experience() == first
 
 
 async def test_a_conversation_ends_where_the_context_does():
