@@ -13,13 +13,13 @@ from tests.support.cluster import Cluster, resource
 
 
 @contextmanager
-def running_fleet(engine, folder, replicas, method="delta"):
+def running_fleet(engine, folder, replicas, method="delta", dtype="bfloat16"):
     with tempfile.TemporaryDirectory(prefix="enginefleet-bench-") as state:
         home = Home(Path(state) / "cluster", Home.default().cache)
         local.up(home)
         try:
             cluster = Cluster(home, "default")
-            model = {"source": f"file://{folder}", "dtype": "bfloat16", "maxModelLen": 2048}
+            model = {"source": f"file://{folder}", "dtype": dtype, "maxModelLen": 2048}
             spec = {
                 "model": model,
                 "engine": {"type": engine},
