@@ -6,7 +6,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants
 
-from enginefleet.api.errors import Failure, FleetError, SourceUnavailableError
+from enginefleet.api.errors import (
+    EngineFailedError,
+    Failure,
+    FleetError,
+    OutOfMemoryError,
+    SourceUnavailableError,
+)
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.names import SHARED_MEMORY_ENV
 from enginefleet.controller.observe import observe_engine
@@ -30,8 +36,8 @@ def kills(tmp_path, monkeypatch):
 
 
 async def end_of(script, *arguments):
-    async with process.spawned("vllm", ["-S", "-u", "-c", script, *arguments], {}) as running:
-        with pytest.raises(FleetError) as raised:
+    with pytest.raises(FleetError) as raised:
+        async with process.spawned("vllm", ["-S", "-u", "-c", script, *arguments], {}) as running:
             await running.until_exit()
     return raised.value.to_failure()
 
@@ -59,12 +65,17 @@ async def test_the_root_cause_is_found_in_an_engines_output(kills, output, reaso
     assert cause in failure.message
 
 
-async def test_a_kill_is_blamed_on_memory_only_if_the_kernel_counted_one(kills):
-    script = "import os, sys, time; time.sleep(0.2); open(sys.argv[1], 'w').write(sys.argv[2]); "
-    script += "os.kill(os.getpid(), 9)"
-    failure = await end_of(script, str(kills), "oom 9\noom_kill 1\n")
+async def test_an_earlier_kill_for_memory_is_not_blamed(kills):
+    kills.write_text("oom 9\noom_kill 7\n")
+    failure = await end_of("import os; os.kill(os.getpid(), 9)")
     assert (failure.reason, "signal 9" in failure.message) == ("EngineFailed", True)
-    assert (await end_of(script, str(kills), "oom_kill 2\n")).reason == "OutOfMemory"
+
+
+async def test_a_worker_that_was_killed_for_memory_is_the_cause_although_its_server_lives(kills):
+    with pytest.raises(OutOfMemoryError, match="the kernel"):
+        async with process.spawned("vllm", ["-S", "-c", "import time; time.sleep(600)"], {}):
+            kills.write_text("oom_kill 2\n")
+            raise EngineFailedError("the engine's worker 0 does not answer")
 
 
 def verdict_of(*engines):
@@ -119,7 +130,10 @@ def test_a_gated_model_is_called_that(tmp_path, monkeypatch):
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Gate) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        with pytest.raises(SourceUnavailableError, match=r"gated: .*spec\.model\.tokenSecret"):
-            hub.locate("some/model", tmp_path)
+        try:
+            with pytest.raises(SourceUnavailableError, match=r"gated: .*spec\.model\.tokenSecret"):
+                hub.locate("some/model", tmp_path)
+        finally:
+            server.shutdown()

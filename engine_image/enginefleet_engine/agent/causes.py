@@ -4,7 +4,7 @@ import re
 import signal
 from collections import deque
 
-from enginefleet.api.errors import EngineFailedError, FleetError, OutOfMemoryError
+from enginefleet.api.errors import EngineFailedError
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _EXCEPTION = re.compile(r"\b(?:\w+(?:Error|Exception)|error|Error|Value error)[:,] .*|\bMemoryError$")
@@ -37,15 +37,16 @@ class Causes:
             if cause not in self._exceptions:
                 self._exceptions.append(cause)
 
-    def error(self, name: str, status: int, *, oom_killed: bool) -> FleetError:
+    def lack_of_memory(self, *, oom_killed: bool) -> str | None:
         """`oom_killed`: the kernel has killed one of the container's processes for memory."""
+        return self._memory or (
+            "the kernel killed it for memory; see spec.bundle.memory" if oom_killed else None
+        )
+
+    def error(self, name: str, status: int) -> EngineFailedError:
         ended = f"{name} ended with status {status}"
         if status < 0:
             ended = f"{name} was ended by signal {-status} ({signal.strsignal(-status)})"
-        if self._memory:
-            return OutOfMemoryError(f"{ended}: {self._memory}")
-        if oom_killed:
-            return OutOfMemoryError(f"{ended}: the kernel killed it for memory; see spec.bundle.memory")
         causes = list(self._exceptions)[:_SHOWN] + [hint for n, hint in _SIGNALS.items() if n == -status]
         last = f"its last line was: {self._last}" if self._last and status >= 0 else "see the pod's log"
         return EngineFailedError(f"{ended}: {'; '.join(causes) or last}")

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from enginefleet.api.errors import EngineFailedError, OutOfMemoryError
 from enginefleet.api.names import SHARED_MEMORY_ENV
 from enginefleet.transport.waiting import race
 from enginefleet_engine.agent.causes import Causes
@@ -35,8 +36,10 @@ class Process:
         await race(self._copy_output(), self._exited())
         with suppress(TimeoutError):
             await asyncio.wait_for(self._copy_output(), 0.1)  # Its last words may still be in the pipe.
-        status = await self._exited()
-        raise self._causes.error(self._name, status, oom_killed=_oom_kills() > self._oom_kills)
+        raise self._causes.error(self._name, await self._exited())
+
+    def lack_of_memory(self) -> str | None:
+        return self._causes.lack_of_memory(oom_killed=_oom_kills() > self._oom_kills)
 
     async def stop(self) -> None:
         """Let the engine release its shared memory, then kill whatever is left of it."""
@@ -86,6 +89,11 @@ async def spawned(name: str, arguments: list[str], environment: dict[str, str]) 
     )
     try:
         yield process
+    except EngineFailedError as error:
+        # Not only when it exits: a call to a dead worker may fail first, and its server may hang.
+        if cause := process.lack_of_memory():
+            raise OutOfMemoryError(f"{name} ran out of memory: {cause}") from error
+        raise
     finally:
         await process.stop()
 
