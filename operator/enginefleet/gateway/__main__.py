@@ -41,6 +41,7 @@ def application(view: View, tokens: serving.Tokens, inference: Inference) -> web
 
     app = serving.application(authorize, ready=lambda: view.is_ready, scrape=inference.metrics.scrape)
     app.add_routes([*inference.routes(), *facts.open_routes(), *control])
+    app.on_shutdown.append(inference.bodies.stop_reading)
     return app
 
 

@@ -24,7 +24,7 @@ from enginefleet.transport.waiting import cancel, race
 log = logging.getLogger(__name__)
 
 _ATTEMPTS = 3
-"""Engines that one request may fail on. It might be the request that kills them."""
+"""How often engines may fail or die under one request. It might be the request that kills them."""
 _TICK_SECONDS = 0.25
 _SETTLED_TICKS = 8
 """A request that has run this long is likely to run long enough for a move to pay."""
@@ -155,6 +155,8 @@ class Dispatch:
         self._offer()
         jobs, connection.jobs = connection.jobs, {}
         for job in reversed(jobs.values()):
+            # Of engines that die together, it may visit several before their deaths are known.
+            job.failures += not connection.drains and self._ticks - job.since > 1
             self._fail(job, error)
 
     def _start(self, job: Job, engine: Engine) -> None:
@@ -200,18 +202,17 @@ class Dispatch:
         assert engine
         if not isinstance(error, _ANOTHER_MAY_DO):
             return self.end(job, error)
-        # A refusal or a vanished pod is not the request's doing, so only failures count.
         if isinstance(error, errors.EngineFailedError):
             job.failures += 1
             about = {"request_id": job.id, "version": engine.version}
             log.warning("engine %s failed a request: %s", engine.name, error, extra=about)
-        if job.is_tied or job.failures == _ATTEMPTS:
+        if job.is_tied or job.failures >= _ATTEMPTS:
             return self.end(job, errors.EngineFailedError(f"engine {engine.name}: {error}"))
         self._take_back(job)
-        if not job.tried.issuperset(scheduler.fitting(job)):
+        if isinstance(error, errors.LoadFailedError) and job.tried.issuperset(scheduler.fitting(job)):
+            return self.end(job, error)  # No engine has the adapter.
+        if (other := scheduler.choose(job)) and other not in job.tried:
             return scheduler.again(job)
-        if isinstance(error, errors.LoadFailedError):  # No engine has the adapter.
-            return self.end(job, error)
         asyncio.get_running_loop().call_later(_TICK_SECONDS, scheduler.again, job)
         return scheduler.fill()
 

@@ -12,6 +12,7 @@ from enginefleet.api import errors, scheduling
 from enginefleet.api.generation import ENCODE_PATH, GENERATE_PATH, NATIVE_PATHS, OPENAI_PATHS, SCORE_PATH
 from enginefleet.api.publishing import FLEET_PATH, FleetInfo
 from enginefleet.gateway import intake
+from enginefleet.gateway.bodies import Bodies
 from enginefleet.gateway.dispatch import Dispatch, Job
 from enginefleet.gateway.external import External
 from enginefleet.gateway.metrics import Metrics
@@ -21,12 +22,6 @@ from enginefleet.gateway.stock.facts import describe
 from enginefleet.gateway.view import View
 from enginefleet.transport import serving
 from enginefleet.transport.waiting import deadline, race
-
-HELD_BYTES = 256 << 20
-"""Of all pending requests' bodies, besides one largest body for each engine."""
-_BODY_SECONDS = 60
-_SMALL_REPLY_BYTES = 1 << 12
-_ENDED = errors.GenerationAbortedError("the client has left")
 
 
 class _Stream:
@@ -38,11 +33,14 @@ class _Stream:
 
     async def write(self, events: bytes) -> None:
         if (transport := self._request.transport) is None or transport.is_closing():
-            return  # The handler is about to be cancelled.
-        if self.response is None:
-            transport.set_write_buffer_limits(1 << 30)  # Or aiohttp would wait here for a slow reader.
-            self.response = await serving.begin_stream(self._request)
-        await self.response.write(events)
+            return
+        try:
+            if self.response is None:
+                transport.set_write_buffer_limits(1 << 30)  # Or aiohttp would wait here for a slow reader.
+                self.response = await serving.begin_stream(self._request)
+            await self.response.write(events)
+        except ConnectionError:
+            return  # The handler is about to be cancelled, and the channel must go on for all others.
         self._readers.wrote(transport, len(events))
 
 
@@ -54,7 +52,7 @@ class Inference:
         self._external = external
         self._readers = Readers()
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count())
-        self._held = 0
+        self.bodies = Bodies(lambda: len(self.dispatch.scheduler.engines))
 
     async def run(self) -> None:
         await race(self.dispatch.run(), self._readers.run())
@@ -127,7 +125,7 @@ class Inference:
         if tag := intake.label(given, scheduling.TAG_HEADER):
             headers[scheduling.TAG_HEADER] = tag
         seconds = intake.timeout(given)
-        body = await self._read(request)
+        body = await self.bodies.read(request)
         outline = intake.outline_of(body)
         prompt = outline.prompt_bytes()
         samples, stream = outline.samples(prompt), _Stream(request, self._readers)
@@ -146,53 +144,21 @@ class Inference:
             result=loop.create_future(),
         )
         self.dispatch.scheduler.add(job)
-        self._held += len(body)
+        self.bodies.held += len(body)
         timer = loop.call_later(seconds, self._expire, job, seconds)
         try:
             result = await job.result
         except asyncio.CancelledError:
-            self.dispatch.end(job, _ENDED)
+            self.dispatch.end(job, b"")
             raise
         finally:
             timer.cancel()
-            self._held -= len(body)
+            self.bodies.held -= len(body)
         if isinstance(result, errors.FleetError):
-            raise result
+            raise type(result)(*result.args)  # Raising it itself would make a cycle that holds the body.
         if stream.response is not None:
             return stream.response
-        if len(result) > _SMALL_REPLY_BYTES and request.transport:
-            self._readers.wrote(request.transport, len(result))
-        return web.Response(body=result, headers=headers, content_type="application/json")
-
-    async def _read(self, request: web.Request) -> bytes:
-        content = request.content
-        if content.is_eof():
-            body = content.read_nowait()
-            self._check_room(len(body), len(body))
-            if content.at_eof():
-                return body
-        else:
-            body = b""
-            self._check_room(request.content_length or 0, request.content_length or 0)
-        chunks, size = [body], len(body)
-        self._held += size
-        late = errors.InvalidRequestError(f"the body did not arrive within {_BODY_SECONDS} s")
-        try:
-            async with deadline(_BODY_SECONDS, lambda: late):
-                async for chunk in content.iter_any():
-                    self._check_room(size + len(chunk), len(chunk))
-                    chunks.append(chunk)
-                    size += len(chunk)
-                    self._held += len(chunk)
-        finally:
-            self._held -= size
-        return b"".join(chunks)
-
-    def _check_room(self, size: int, more: int) -> None:
-        if size > serving.MAX_BODY_BYTES:
-            raise errors.TooLargeError(f"the body is over {serving.MAX_BODY_BYTES} bytes")
-        if self._held + more > HELD_BYTES + serving.MAX_BODY_BYTES * len(self.dispatch.scheduler.engines):
-            raise errors.OverloadedError(f"the bodies of pending requests take {self._held >> 20} MiB")
+        return await self.bodies.reply(request, result, headers)
 
     def _expire(self, job: Job, seconds: float) -> None:
         scheduler = self.dispatch.scheduler

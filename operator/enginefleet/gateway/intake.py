@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from typing import Annotated
 
 import msgspec
 from msgspec import Raw
@@ -16,10 +17,11 @@ _MAX_TIMEOUT_SECONDS = 86400
 _LABEL = re.compile(scheduling.LABEL_PATTERN).fullmatch
 _BATCH = re.compile(rb'\[\s*["\[]').match
 _NOTHING = Raw()
+_Count = Annotated[int, msgspec.Meta(le=MAX_SAMPLES)] | None
 
 
 class _Sampling(msgspec.Struct, gc=False):
-    n: int | None = None
+    n: _Count = None
 
 
 class Outline(msgspec.Struct, gc=False):
@@ -27,9 +29,9 @@ class Outline(msgspec.Struct, gc=False):
 
     model: str | None = None
     adapter: str | None = None
-    n: int | None = None
-    best_of: int | None = None
-    beams: int | None = None
+    n: _Count = None
+    best_of: _Count = None
+    beams: _Count = None
     sampling_params: _Sampling | None = None
     prompt: Raw = _NOTHING
     messages: Raw = _NOTHING
@@ -45,16 +47,16 @@ class Outline(msgspec.Struct, gc=False):
         inner = self.sampling_params and self.sampling_params.n
         count = max(self.n or 1, self.best_of or 1, self.beams or 1, inner or 1)
         if _BATCH(prompt):
-            count *= len(_decode_batch(prompt))
+            count *= MAX_SAMPLES + 1 - msgspec.structs.astuple(_decode_batch(prompt)).count(None)
         if count > MAX_SAMPLES:
-            raise InvalidRequestError(
-                f"a request may ask for {MAX_SAMPLES} samples, and this asks for {count}"
-            )
+            raise InvalidRequestError(f"a request may ask for {MAX_SAMPLES} samples over all its prompts")
         return count
 
 
 _decode = msgspec.json.Decoder(Outline).decode
-_decode_batch = msgspec.json.Decoder(list[Raw]).decode
+# Unlike a list, this skips the prompts beyond the limit, of which a body has room for millions.
+_Batch = msgspec.defstruct("_Batch", [(f"p{i}", Raw, None) for i in range(MAX_SAMPLES + 1)], array_like=True)
+_decode_batch = msgspec.json.Decoder(_Batch).decode
 
 
 def outline_of(body: bytes) -> Outline:

@@ -1,4 +1,4 @@
-"""Cutting off clients that do not read their replies. Nothing else ever waits for one."""
+"""Cutting off clients that do not read their streams. Nothing else ever waits for one."""
 
 import asyncio
 import time
@@ -30,8 +30,7 @@ class Readers:
                 behind[transport] = left, now if left < before else since
         backlog = sum(left for left, _ in behind.values())
         for transport, (left, since) in sorted(behind.items(), key=lambda item: item[1][1]):
-            # The one reply that is left may be larger than the bound.
-            if now - since < STALL_SECONDS and (backlog <= BACKLOG_BYTES or len(behind) == 1):
+            if now - since < STALL_SECONDS and backlog <= BACKLOG_BYTES:
                 break
             transport.abort()
             del behind[transport]

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import random
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, TypeVar
@@ -45,14 +45,21 @@ class Ticket:
     luck: float = field(default_factory=random.random)
     engine: Engine | None = None
 
+    @property
+    def lane(self) -> "_Lane":
+        return self.tag, self.min_version, self.version
+
+
+_Lane = tuple[str, int, int | None]
 
 T = TypeVar("T", bound=Ticket)
 
 
 class Scheduler(Generic[T]):
-    """A ticket is active on an engine, waits in its tag's lane, or is parked until its version is served.
+    """A ticket is active on an engine, waits in a lane, or is parked until its version is served.
 
-    Lanes take turns by the samples that they have had. `refuse` gets tickets that have been removed.
+    There is a lane for each tag and demand. Lanes take turns by the samples that they have had.
+    `refuse` gets tickets that have been removed.
     """
 
     def __init__(
@@ -70,8 +77,8 @@ class Scheduler(Generic[T]):
         self._may_start = may_start
         self._offer: list[tuple[Engine, int, int | None, bool]] = []
         self._is_uniform = True
-        self._lanes: dict[str, OrderedDict[T, None]] = {}
-        self._turns: list[tuple[int, int, str]] = []
+        self._lanes: dict[_Lane, OrderedDict[T, None]] = {}
+        self._turns: list[tuple[int, int, _Lane]] = []
         """A heap with one entry for each lane, which may have emptied since."""
         self._turn = 0
         self._arrivals = itertools.count()
@@ -117,8 +124,8 @@ class Scheduler(Generic[T]):
         elif ticket in self._parked:
             del self._parked[ticket]
             self.waiting -= 1
-        elif ticket in self._lanes.get(ticket.tag, ()):
-            del self._lanes[ticket.tag][ticket]
+        elif ticket in self._lanes.get(ticket.lane, ()):
+            del self._lanes[ticket.lane][ticket]
             self.waiting -= 1
             self._drop_empty_lanes()
         self.fill()
@@ -148,26 +155,32 @@ class Scheduler(Generic[T]):
         if self.waiting == len(self._parked) or not self.engines or not self._may_start():
             return
         passed, hopeless = [], []
+        # Engines are kept for the lane whose turn it is, or smaller requests would take each place for ever.
+        kept: set[Engine] = set()
+        stuck: set[tuple[int, int | None]] = set()
         while self._turns:
-            turn, _, tag = self._turns[0]
-            if not (lane := self._lanes[tag]):
+            turn, _, name = self._turns[0]
+            if not (lane := self._lanes[name]):
                 del self._lanes[heapq.heappop(self._turns)[2]]
                 continue
             ticket = next(iter(lane))
-            if engine := self.choose(ticket):
+            if name[1:] in stuck:
+                passed.append(heapq.heappop(self._turns))
+            elif engine := self.choose(ticket, kept):
                 del lane[ticket]
                 self.waiting -= 1
                 self._turn = max(self._turn, turn)
-                heapq.heapreplace(self._turns, (turn + ticket.samples, next(self._arrivals), tag))
+                heapq.heapreplace(self._turns, (turn + ticket.samples, next(self._arrivals), name))
                 self._bind(ticket, engine)
             elif not (fitting := self.fitting(ticket)):
                 del lane[ticket]
                 self._parked[ticket] = None
                 hopeless += [ticket] if self._is_past(ticket) else []
             elif len(fitting) < len(self.engines):
-                passed.append(heapq.heappop(self._turns))
+                kept.update(fitting)
+                stuck.add(name[1:])
             else:
-                break  # Or smaller requests would take each place as it frees, for ever.
+                break
         for entry in passed:
             heapq.heappush(self._turns, entry)
         for ticket in hopeless:
@@ -179,17 +192,24 @@ class Scheduler(Generic[T]):
     def fitting(self, ticket: Ticket) -> list[Engine]:
         """The engines that it may go to, with room or without."""
         engines = self.engines
-        if self._is_uniform and engines and not ticket.tried:
+        if self._is_uniform and engines:
             return engines if _meets(engines[0], ticket) else []
         engines = [each for each in engines if _meets(each, ticket)]
-        engines = [each for each in engines if each not in ticket.tried] or engines
+        if ticket.tried.issuperset(each for each in engines if not each.share):
+            return engines
+        if ticket.tried:  # It may be the canary that it failed on.
+            return [each for each in engines if not each.share]
         if 100 * ticket.luck >= max((each.share or 0 for each in engines), default=0):
             return [each for each in engines if not each.share] or engines
         return [each for each in engines if each.share and self._has_room(each, ticket)] or engines
 
-    def choose(self, ticket: Ticket) -> Engine | None:
+    def choose(self, ticket: Ticket, kept: Set[Engine] = frozenset()) -> Engine | None:
         """The least busy engine with room, unless one that is hardly busier has seen the prompt."""
-        if not (engines := self.fitting(ticket)):
+        engines = self.fitting(ticket)
+        if kept or ticket.tried:
+            engines = [each for each in engines if each not in kept and self._has_room(each, ticket)]
+            engines = [each for each in engines if each not in ticket.tried] or engines
+        if not engines:
             return None
         least = min(engines, key=_LOAD)
         if least.is_slow or not self._has_room(least, ticket):
@@ -215,6 +235,7 @@ class Scheduler(Generic[T]):
         if self.waiting > len(self._parked) or len(ticket.tried) >= _MOVES:
             return False
         others = [each for each in self.fitting(ticket) if not each.is_slow and self._has_room(each, ticket)]
+        others = [each for each in others if each is not own and each not in ticket.tried]
         least = min(map(_LOAD, others), default=None)
         return least is not None and (
             own.is_slow or is_uneven(own.load - ticket.samples, least + ticket.samples)
@@ -246,21 +267,21 @@ class Scheduler(Generic[T]):
         ticket.engine = None
 
     def _line_up(self, ticket: T, *, first: bool = False) -> None:
-        if (lane := self._lanes.get(ticket.tag)) is None:
-            lane = self._lanes[ticket.tag] = OrderedDict()
-            heapq.heappush(self._turns, (self._turn, next(self._arrivals), ticket.tag))
+        if (lane := self._lanes.get(ticket.lane)) is None:
+            lane = self._lanes[ticket.lane] = OrderedDict()
+            heapq.heappush(self._turns, (self._turn, next(self._arrivals), ticket.lane))
         lane[ticket] = None
         lane.move_to_end(ticket, last=not first)
 
     def _drop_empty_lanes(self) -> None:
         """`fill` does that too, but not while no engine serves."""
         if len(self._lanes) > 2 * self.waiting + 64:
-            self._lanes = {tag: lane for tag, lane in self._lanes.items() if lane}
+            self._lanes = {name: lane for name, lane in self._lanes.items() if lane}
             self._turns = sorted(entry for entry in self._turns if entry[2] in self._lanes)
 
     def _shed(self, newcomer: T) -> None:
         """The newest of the longest queue, so that one tag cannot keep the others out."""
-        own = self._lanes.get(newcomer.tag, ())
+        own = self._lanes.get(newcomer.lane, ())
         longest = max(self._parked, *self._lanes.values(), {}, key=len)
         loser = next(reversed(longest)) if len(longest) > len(own) + 1 else newcomer
         if loser.tried or newcomer in self._parked:

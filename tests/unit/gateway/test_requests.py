@@ -12,8 +12,8 @@ import pytest
 from enginefleet.api import errors, scheduling
 from enginefleet.api.names import GATEWAY_PORT
 from enginefleet.api.revision import Stamp
-from enginefleet.gateway import inference as routes
-from enginefleet.gateway import readers
+from enginefleet.gateway import bodies, readers
+from enginefleet.transport import serving
 from enginefleet.transport.waiting import cancel
 from tests.support.gateways import TOKEN, gateway, new_subnet, write_tokens
 from tests.support.simulated import PATH, Costs, Simulated, text_of
@@ -31,7 +31,7 @@ async def until(probe):
 class Door:
     def __init__(self, address, view, inference, session):
         self.address, self.view, self.session = address, view, session
-        self.scheduler = inference.dispatch.scheduler
+        self.scheduler, self.bodies = inference.dispatch.scheduler, inference.bodies
         self.url = f"http://{address}:{GATEWAY_PORT}"
 
     async def post(self, name=None, tokens=3, headers=(), **body):
@@ -93,7 +93,8 @@ async def test_an_abort_ends_a_waiting_request_unseen_and_an_active_one_on_its_e
     first, second, third = [await door.begin(name, headers=tag) for name in "ABC"]
     await until(lambda: engine.running)
     counts = {"active": 1, "waiting": 2}
-    assert await door.pending() == counts | {"tags": {"rank-0": counts}, "engines": {engine.address: 1}}
+    expected = counts | {"tags": {"rank-0": counts}, "engines": {engine.address: 1}}
+    assert expected.items() <= (await door.pending()).items()
     assert await refusal(door.post("B")) == (409, "DuplicateRequest")
     await door.abort("A", "B", "B", "unknown")
     assert await refusal(first) == await refusal(second) == (410, "GenerationAborted")
@@ -222,8 +223,8 @@ async def test_replicas_share_each_engines_bound_and_their_aborts(fleet):
         (b"\xff", {}, "JSON"),
         (b'{"prompt": ' + b"[" * 100_000, {}, "JSON"),
         (b'{"n": "8"}', {}, "$.n"),
-        (b'{"n": 4097}', {}, "4096 samples"),
-        (b'{"n": 2000, "prompt": ["a", "b", "c"]}', {}, "asks for 6000"),
+        (b'{"n": 4097}', {}, "<= 4096"),
+        (b'{"n": 2000, "prompt": ["a", "b", "c"]}', {}, "4096 samples"),
         (b"{}", {scheduling.TAG_HEADER: "a b"}, scheduling.TAG_HEADER),
         (b"{}", {scheduling.VERSION_HEADER: "9" * 19}, scheduling.VERSION_HEADER),
         (b"{}", {scheduling.TIMEOUT_HEADER: "nan"}, scheduling.TIMEOUT_HEADER),
@@ -244,7 +245,7 @@ async def test_bodies_are_bounded_singly_and_together(fleet, monkeypatch):
 
     (door,) = await fleet(0)
     assert await refusal(door.session.post(door.url + PATH, data=endless())) == (413, "TooLarge")
-    monkeypatch.setattr(routes, "HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(bodies, "HELD_BYTES", 1 << 20)
     await door.begin("A", prompt="x" * 600_000)
     assert await refusal(door.post(prompt="x" * 600_000)) == (429, "Overloaded")
     await door.abort("A")
@@ -259,3 +260,39 @@ async def test_a_reader_that_stalls_is_cut_off_and_holds_no_other_up(fleet, monk
     await until(lambda: not engine.running and not door.scheduler.tickets)
     with pytest.raises(aiohttp.ClientError):
         await stalled.read()
+
+
+async def test_a_large_reply_arrives_whole_or_is_dropped_if_nobody_reads_it(fleet, monkeypatch):
+    door, _ = await fleet(costs=Costs(step=1e-9, interval=10**8))
+    assert len((await (await door.post("A", 30 << 20)).json())["choices"][0]["text"]) == 30 << 20
+    monkeypatch.setattr(readers, "STALL_SECONDS", 0.5)
+    stalled = await door.post("B", 30 << 20)
+    await until(lambda: not door.bodies.held)
+    with pytest.raises(aiohttp.ClientError):
+        await stalled.read()
+
+
+async def test_a_client_that_is_gone_at_its_first_event_harms_no_other(fleet, monkeypatch):
+    async def reset(request):
+        monkeypatch.undo()
+        request.transport.abort()
+        raise ConnectionResetError
+
+    door, engine = await fleet()
+    await door.begin("A")
+    monkeypatch.setattr(serving, "begin_stream", reset)
+    with pytest.raises(aiohttp.ClientError):
+        await door.post("B", FOREVER, stream=True)
+    assert (await door.post("C")).status == 200
+    assert engine.calls == ["A", "B", "C"]
+
+
+async def test_a_request_under_which_three_pods_die_in_turn_is_given_up(fleet):
+    door, *engines = await fleet(4)
+    asked = await door.begin("A")
+    for _ in range(3):
+        victim = await until(lambda: next((each for each in engines if each.running), None))
+        await asyncio.sleep(1.5)
+        await victim.die()
+        engines.remove(victim)
+    assert await refusal(asked) == (502, "EngineFailed")

@@ -105,6 +105,28 @@ def test_a_request_waits_for_its_version_and_holds_no_other_up():
     assert (pools.refused, pools.waiting) == ({"B": errors.VersionConflictError}, 0)
 
 
+def test_a_request_for_a_full_engine_holds_no_other_up_and_is_not_overtaken_there():
+    pools = Pools(engines=2, max_active=4)
+    pools.all[1].version = 2
+    pools.offer(pools.all)
+    pools.ask("A", min_version=2), pools.ask("B", min_version=2, samples=4)
+    for name in "CDEFG":
+        pools.ask(name)
+    assert pools.active == "ACDEF"
+    pools.end("A")
+    assert pools.active == "BCDEF"
+
+
+def test_a_request_returns_to_an_engine_that_it_left_only_if_no_other_has_room():
+    pools = Pools(engines=2, max_active=1)
+    ticket, _ = pools.ask("A"), pools.ask("B")
+    left = ticket.engine
+    pools.take_back(ticket)
+    assert pools.choose(ticket) is left
+    pools.end("B")
+    assert pools.choose(ticket) not in (left, None)
+
+
 def test_nothing_starts_without_a_lease():
     pools = Pools()
     pools.has_lease = False
