@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from uv import find_uv_bin
 
 from enginefleet.local.downloads import TORCH, install_from_conda_forge
 from enginefleet.local.home import Home
@@ -23,10 +24,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 TRAINER = ROOT / "tests" / "kubelets" / "in_pods" / "trainer.py"
 
 
+def uv(*arguments):
+    subprocess.run([find_uv_bin(), "--quiet", *arguments], check=True)
+
+
 class Environment:
     def __init__(self, folder, python):
         self.folder = folder
-        subprocess.run([python, "-m", "venv", folder], check=True)
+        uv("venv", "--seed", "--python", python, folder)
 
     def run(self, program, *arguments, **variables):
         variables = os.environ | {"PYTHONPATH": "", "ENGINEFLEET_STATE": str(self.folder)} | variables
@@ -69,7 +74,7 @@ def newer_pythons(tmp_path_factory, wheel):
         folder = home.cache / f"python{version.replace('.', '')}"
         asyncio.run(install_from_conda_forge(home, folder, [f"python={version}"]))
         environments.append(Environment(tmp_path_factory.mktemp(version), folder / "bin" / "python"))
-        environments[-1].install(f"enginefleet[local] @ {wheel}")
+        uv("pip", "install", "--python", environments[-1].folder, f"enginefleet[local] @ {wheel}")
     return environments
 
 
@@ -81,7 +86,7 @@ def test_it_joins_a_trainer_and_runs_a_fleet(route, wheel, newer_pythons, models
     assert before.items() <= after.items()
     assert not {"kopf", "obstore", "uvloop", "transformers"} & after.keys()
 
-    trainer.install(f"enginefleet[local] @ {source}")
+    assert {"obstore", "huggingface-hub"} <= trainer.install(f"enginefleet[local] @ {source}").keys()
     trainer.run("enginefleet", "examples", "examples")
     fleet = yaml.safe_load((trainer.folder / "examples" / "fleet.yaml").read_text())
     fleet["spec"] |= {"replicas": 1, "model": {"source": models.source(0), "dtype": "float32"}}
