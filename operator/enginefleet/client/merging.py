@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 
+from enginefleet.client.ranks import is_sharded
 from enginefleet.weights.naming import Pairs, Weights, pairs_of
 
 
@@ -32,9 +33,19 @@ class Merged:
         return _tensors(self.model, "")
 
 
+def _whole_copy(module: Any) -> Any:
+    """A sharded layer may have an adapter that is not sharded, and the two cannot be added."""
+    whole = {
+        id(shard): torch.nn.Parameter(shard.detach().full_tensor(), requires_grad=False)
+        for name, shard in module.named_parameters()
+        if is_sharded([(name, shard)])
+    }
+    return copy.deepcopy(module, whole)
+
+
 def _tensors(module: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
     if _is_tuned(module):
-        layer = copy.deepcopy(module)
+        layer = _whole_copy(module)
         layer.merge()
         yield from _tensors(layer.base_layer, prefix)
     elif hasattr(module, "original_module"):  # A module that is trained whole beside the adapters.
