@@ -134,7 +134,7 @@ def test_two_processes(served, folder, tmp_path):
         check=True,
         timeout=600,
     )
-    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
+    first, second = (json.loads((tmp_path / f"rank-{rank}-of-2.json").read_text()) for rank in "01")
     assert first == second
     assert [(run["version"], run["sharded"]) for run in first.values()] == [(3, False), (3, True), (3, True)]
     for run in first.values():

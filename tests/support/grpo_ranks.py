@@ -39,7 +39,7 @@ def main(folder, output, url, token):
                 "version": fleet.version,
                 "sharded": any(isinstance(each, dist.tensor.DTensor) for each in trainer.model.parameters()),
             }
-    Path(output, f"{dist.get_rank()}.json").write_text(json.dumps(seen))
+    Path(output, f"{fleet.tag}.json").write_text(json.dumps(seen))
     dist.destroy_process_group()
 
 
