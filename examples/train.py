@@ -1,12 +1,14 @@
 """Teach the fleet's model to answer with digits: sample from the fleet, take a step, publish.
 
-With the fleet of fleet.yaml running: python examples/train.py
+With the fleet of fleet.yaml running: python examples/train.py [STEPS]
 """
+
+import sys
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from enginefleet import Fleet
+from enginefleet import Fleet, pad
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["How many legs does a cat have?", "How many days are in a week?"]
@@ -29,16 +31,15 @@ def train(fleet, steps):
     for step in range(1, steps + 1):
         groups = fleet.generate(prompts, n=6, max_tokens=12)
         rewards = torch.tensor([[reward(sample.text) for sample in group] for group in groups])
-        for group, advantages in zip(groups, rewards - rewards.mean(1, keepdim=True), strict=True):
-            tokens = torch.nn.utils.rnn.pad_sequence(
-                [torch.tensor(s.tokens) for s in group], batch_first=True
-            )
-            mask = torch.nn.utils.rnn.pad_sequence(
-                [torch.tensor(s.action_mask) for s in group], batch_first=True
-            )
-            logits = model(tokens[:, :-1], logits_to_keep=mask.shape[1]).logits
-            logprobs = logits.log_softmax(-1).gather(2, tokens[:, -mask.shape[1] :, None])[..., 0]
-            (-(advantages[:, None] * logprobs * mask).sum() / mask.sum()).backward()
+        advantages = (rewards - rewards.mean(1, keepdim=True)).reshape(-1, 1)
+
+        batch = pad(groups, tokenizer.eos_token_id)
+        replies, mask = batch.tokens[:, batch.prompt_length :], batch.action_mask
+        logits = model(batch.tokens, batch.attention_mask, logits_to_keep=mask.shape[1] + 1).logits[:, :-1]
+        logprobs = logits.log_softmax(-1).gather(2, replies[..., None])[..., 0]
+        # The engines round differently, so their samples are slightly off this model's policy.
+        weights = (logprobs.detach() - batch.logprobs).exp().clamp(max=2)
+        (-(weights * advantages * logprobs * mask).sum() / mask.sum()).backward()
         optimizer.step()
         optimizer.zero_grad()
         yield rewards.mean().item(), fleet.publish(model, version=step)
@@ -46,5 +47,5 @@ def train(fleet, steps):
 
 if __name__ == "__main__":
     with Fleet.from_cluster("policy") as policy:
-        for mean_reward, published in train(policy, steps=10):
+        for mean_reward, published in train(policy, int(sys.argv[1]) if len(sys.argv) > 1 else 10):
             print(f"version {published.version}: mean reward {mean_reward:.2f}")
