@@ -36,11 +36,14 @@ async def examine(kube: Kube, namespaces: Sequence[str], lease: tuple[str, str] 
 
 
 async def _lacking_rights(kube: Kube, rules: list[Json], namespace: str) -> str | None:
+    turns = asyncio.Semaphore(4)  # The Lease is renewed over the same connections.
+
     async def lacking(group: str, resource: str, verb: str, name: str) -> str | None:
         plural, _, part = resource.partition("/")
         asked = {"group": group, "resource": plural, "subresource": part, "verb": verb, "name": name}
         review = {"spec": {"resourceAttributes": asked | {"namespace": namespace}}}
-        allowed = (await kube.request("POST", _REVIEWS.path(), review))["status"]["allowed"]
+        async with turns:
+            allowed = (await kube.request("POST", _REVIEWS.path(), review))["status"]["allowed"]
         return None if allowed else f"{verb} {resource} {name}".strip()
 
     rights = (

@@ -17,8 +17,8 @@ DURATION_SECONDS = 10
 """A standby takes a Lease that it has seen unchanged for this long."""
 _TENURE_SECONDS = 8
 """A leader stops this long after it last asked for a renewal that it got."""
-_RENEW_SECONDS = 1.5
-_ATTEMPT_SECONDS = 3
+_RENEW_SECONDS = 1
+_ATTEMPT_SECONDS = 5
 _POLL_SECONDS = 0.5
 _LEASES = Kind("coordination.k8s.io/v1", "leases")
 
@@ -32,6 +32,7 @@ class Lease:
         self._meta = {"namespace": namespace, "name": name}
         self._path = _LEASES.path(namespace, name)
         self._renewed = 0.0
+        self._written: Json | None = None
 
     async def acquire(self) -> None:
         seen: Json | None = None
@@ -64,7 +65,9 @@ class Lease:
                     await asyncio.sleep(_RENEW_SECONDS)
                     with suppress(KubeError, TimeoutError):
                         async with asyncio.timeout(_ATTEMPT_SECONDS):
-                            body = await self._kube.get(self._path)
+                            # One request will do, unless the last one failed.
+                            known, self._written = self._written, None
+                            body = known or await self._kube.get(self._path)
                             if body and not self._is_free(body):
                                 log.warning("the Lease has gone to %s", body["spec"]["holderIdentity"])
                                 return
@@ -101,7 +104,9 @@ class Lease:
         }
         own = {"holderIdentity": self.identity, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": _now()}
         body = body | {"spec": body["spec"] | own | fields}
-        await (self._kube.request("PUT", self._path, body) if read else self._kube.create(body))
+        self._written = await (
+            self._kube.request("PUT", self._path, body) if read else self._kube.create(body)
+        )
         self._renewed = asked
 
 
