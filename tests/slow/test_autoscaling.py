@@ -3,13 +3,18 @@
 import json
 import socket
 
+import pytest
+
 from enginefleet.api.names import GATEWAY_PORT
 from tests.support.cluster import eventually, gpu_fleet
 from tests.support.prometheus import Prometheus, keda_query, shipped
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_request_that_waits_at_zero_engines_raises_the_examples_query(cluster, tmp_path):
-    cluster.apply(gpu_fleet(replicas=0, sync={"method": "none"}))
+    verbose = {"containers": [{"name": "gateway", "env": [{"name": "ENGINEFLEET_DEBUG", "value": "1"}]}]}
+    cluster.apply(gpu_fleet(replicas=0, sync={"method": "none"}, gateway={"podTemplate": {"spec": verbose}}))
     cluster.wait("fleet", "policy", "Ready")
     address = cluster.get("service", "policy-gateway")["spec"]["clusterIP"], GATEWAY_PORT
     query = keda_query(cluster.namespace)
@@ -21,6 +26,8 @@ def test_a_request_that_waits_at_zero_engines_raises_the_examples_query(cluster,
             caller.sendall(f'{head}\r\nContent-Length: 7\r\n\r\n{{"n":4}}'.encode())
             eventually(lambda: prometheus.values(query)[0] > 0)
             assert prometheus.values('enginefleet_gateway_pending_samples{state="waiting"}') == [4]
+        eventually(lambda: prometheus.values('enginefleet_gateway_failures_total{code="Cancelled"}') == [1])
+    assert '"code": "Cancelled"' in cluster.kubectl("logs", "deployment/policy-gateway")
 
     target = shipped("keda.yaml")["spec"]["scaleTargetRef"]
     name = f"{target['kind']}.{target['apiVersion'].partition('/')[0]}/{target['name']}"
