@@ -52,7 +52,8 @@ def test_sampling_settings_are_passed_on(folder, tmp_path):
     settings = {"vllm_importance_sampling_correction": False, "vllm_structured_outputs_regex": "1+"}
     grpo.make_trainer(folder, tmp_path, fleet, generation_kwargs=extra, **same, **settings).evaluate()
     renamed = {"max_tokens": 4, "min_tokens": 2, "stop": ["12"], "regex": "1+", "stop_token_ids": [1]}
-    assert fleet.sampling == same | renamed | {"logit_bias": {3: -5}}
+    assert (same | renamed | {"logit_bias": {3: -5}}).items() <= fleet.sampling.items()
+    assert (fleet.sampling["seed"], fleet.sampling["share_samples"]) == (None, False)
 
 
 def test_tensors_get_the_names_that_transformers_saves_them_under(tmp_path):

@@ -44,8 +44,14 @@ class Want:
         return [place for place, sample in enumerate(self.samples) if sample is None]
 
     def request_for(self, places: Sequence[int]) -> GenerateRequest:
+        """Engines count up from a seed, so neighbouring seeds would share all samples but one."""
         seed = self.request.seed
-        return self.request.replace(n=len(places), seed=None if seed is None else (seed + places[0]) % _SEEDS)
+        first = None if seed is None else (seed * _MAX_SAMPLES + places[0]) % _SEEDS
+        return self.request.replace(n=len(places), seed=first)
+
+    def request_for_fallback(self) -> GenerateRequest:
+        """With seeds that no sample of the fleet has."""
+        return self.request_for(range(len(self.samples), len(self.samples) + len(self.missing())))
 
 
 @dataclass

@@ -29,14 +29,19 @@ class _Thread:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._lock, self._is_closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._loop.run_forever, name="enginefleet-client", daemon=True)
         self._thread.start()
 
     def run(self, call: Coroutine[object, object, T]) -> T:
-        if self._loop.is_closed():
+        if threading.current_thread() is self._thread:
             call.close()
-            raise InvalidRequestError("this Fleet has been closed")
-        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+            raise RuntimeError("a callback cannot call its own Fleet, which waits for it")
+        with self._lock:
+            if self._is_closed:
+                call.close()
+                raise InvalidRequestError("this Fleet has been closed")
+            future = asyncio.run_coroutine_threadsafe(call, self._loop)
         try:
             return future.result()
         except CancelledError:
@@ -49,7 +54,9 @@ class _Thread:
             # The garbage collector can run anywhere, and a thread cannot wait for itself.
             threading.Thread(target=self.stop, args=(fleet,), daemon=True).start()
             return
-        self.run(_finish(fleet))
+        with self._lock:
+            self._is_closed = True
+        asyncio.run_coroutine_threadsafe(_finish(fleet), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

@@ -10,13 +10,13 @@ from enginefleet.api.errors import BadReplyError, InvalidRequestError, Unsupport
 from enginefleet.api.generation import Chat, EncodeReply, GenerateRequest
 from enginefleet.client import templates
 from enginefleet.client.experience import Experience, joined
-from enginefleet.client.options import Generating, Prompt, Tokens, plain
+from enginefleet.client.options import Generating, PerPrompt, Prompt, Tokens, plain
 from enginefleet.client.outcome import Groups
 
 Generate = Callable[[Sequence[Prompt], Generating], Awaitable[Groups]]
 Encode = Callable[[Sequence[str | Chat], Generating], Awaitable[EncodeReply]]
 
-_SEED_STRIDE = 1 << 32
+_SEED_STRIDE = (1 << 32) + 1
 """Between turns, which would otherwise draw the same random numbers."""
 
 
@@ -58,6 +58,7 @@ class AsyncConversation:
     async def generate(self, **options: Unpack[Generating]) -> Experience:
         """The next turn or, if no message was added, more of the last. If it fails, nothing has changed."""
         self._check_idle()
+        check_single(options)
         self._busy = True
         try:
             return await self._take_turn(self._options | options)
@@ -67,7 +68,9 @@ class AsyncConversation:
     async def _take_turn(self, options: Generating) -> Experience:
         if options.get("images"):
             raise UnsupportedError("images cannot be part of a conversation, whose turns are sent as ids")
-        if isinstance(seed := options.get("seed"), int):
+        if isinstance(options.get("seed"), PerPrompt):
+            raise InvalidRequestError("a conversation has one prompt, and takes one seed")
+        if isinstance(seed := plain(options.get("seed")), int):
             options["seed"] = seed + self._turns * _SEED_STRIDE
         options |= {"n": 1, "partial": False}
         earlier, opening = self._so_far, self._opening
@@ -103,12 +106,13 @@ class AsyncConversation:
         except InvalidRequestError:  # Some templates take a call's arguments only as text.
             reply = await self._encode_additions(json.dumps, options)
         encoded, prompt = iter(reply.tokens), list(earlier.tokens)
+        if earlier.finish_reason == "stop" and prompt[-1] in reply.eos and (self._text or not self._messages):
+            self._text = []
+            raise InvalidRequestError("the assistant has ended its turn; add a message first")
         for each in self._text:
             prompt += next(encoded) if isinstance(each, str) else each
         if self._messages:
             prompt += templates.bridge(list(encoded), self._messages, reply.eos, prompt[-1])
-        elif not self._text and earlier.finish_reason == "stop" and prompt[-1] in reply.eos:
-            raise InvalidRequestError("the assistant has ended its turn; add a message first")
         return prompt, reply.context_length - len(prompt)
 
     async def _encode_additions(self, form: Callable[[Json], object], options: Generating) -> EncodeReply:
@@ -120,3 +124,8 @@ class AsyncConversation:
     def _check_idle(self) -> None:
         if self._busy:
             raise InvalidRequestError("the conversation is taking a turn; use one for each rollout")
+
+
+def check_single(options: Generating) -> None:
+    if options.get("n", 1) != 1 or options.get("partial"):
+        raise InvalidRequestError("a conversation is one sample, and takes neither n nor partial")

@@ -17,7 +17,7 @@ from enginefleet.api.publishing import FLEET_PATH, VERIFY_PATH, FleetInfo, Publi
 from enginefleet.client import addressing, scoring, templates, words
 from enginefleet.client.batch import plan
 from enginefleet.client.calling import Call, Caller, Counters, room_for_requests
-from enginefleet.client.conversation import AsyncConversation
+from enginefleet.client.conversation import AsyncConversation, check_single
 from enginefleet.client.experience import Experience
 from enginefleet.client.fallback import Fallback
 from enginefleet.client.generating import Generation
@@ -192,6 +192,7 @@ class AsyncFleet:
     ) -> AsyncConversation:
         """For an agent's turns, which end as one `Experience`. The options hold for every turn."""
         check_names("conversation", options, Generating)
+        check_single(options)
         opening = templates.chat(messages, tools, template_options)
         return AsyncConversation(self._generate, self._encode, opening, self._defaults | options)
 
@@ -227,7 +228,10 @@ class AsyncFleet:
         cap = None if cap is None else whole_number("max_prompt_tokens", cap, 1)
         options = self._scoring("to_experience", options)
         async with self._call(options) as call:
-            return await scoring.to_experience(self._caller, call, chat, turns, cap, options)
+            made = await scoring.to_experience(self._caller, call, chat, turns, cap, options)
+        if made.finish_reason == "overlong" and self._defaults.get("overlong") == "refuse":
+            raise errors.InvalidRequestError(f"the prompt has more than {made.prompt_length} tokens")
+        return made
 
     async def encode(self, prompts: Sequence[str | Chat], *, special_tokens: bool = True) -> list[list[int]]:
         """By the served tokenizer. `special_tokens` are those that it adds to text."""

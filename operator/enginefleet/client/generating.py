@@ -134,7 +134,7 @@ class Generation:
     async def _backfill(self, fallback: Fallback, wants: list[Want]) -> None:
         log.warning("request %s: the fallback makes samples, because %s", self._call.id, wants[0].cause)
         try:
-            groups = await backfill(fallback, [want.request_for(want.missing()) for want in wants])
+            groups = await backfill(fallback, [want.request_for_fallback() for want in wants])
         except Exception as error:  # noqa: BLE001 (It is raised with the samples that did come.)
             for want in wants:
                 kind = type(error) if isinstance(error, errors.BadReplyError) else errors.FleetError

@@ -62,7 +62,7 @@ class Succession:
         pending, _, rewind = self._last
         fresh = 0 if max_staleness is None else max(pending.version - max_staleness, self._floor)
         # Until a rewind has completed, the fleet serves a higher number that is no newer.
-        awaited = not pending.done() and (rewind or self._served < demanded <= pending.version)
+        awaited = (rewind and (demanded or not pending.done())) or self._served < demanded <= pending.version
         if awaited or (max_staleness is not None and (rewind or fresh > self._served)):
             await pending
         return max(fresh, demanded)

@@ -127,9 +127,11 @@ def bridge(renderings: list[list[int]], messages: list[Json], eos: Collection[in
     """The tokens from an answer that ends with `last`, over the messages, to the start of the next answer."""
     roles = _roles(messages)
     one, other, *calls = renderings[len(roles) :]
+    after_answer = one[-_shared(one[::-1], other[::-1]) :]
     for role, changed in zip(roles, renderings, strict=False):
-        if changed == one:
-            raise TemplateError(f"the chat template leaves out a message whose role is {role}")
+        # Some templates put a tool's result before the words of the answer that called it.
+        if changed == one or (role != "tool" and changed[-len(after_answer) :] == after_answer):
+            raise TemplateError(f"the chat template leaves out or moves a message whose role is {role}")
     if is_call := bool(calls) and calls[0] != calls[1]:
         one, other = calls
     if one == other:

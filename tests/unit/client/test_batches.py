@@ -86,7 +86,11 @@ async def test_a_count_of_zero_asks_for_nothing():
 async def test_many_samples_are_spread_over_requests_and_no_seed_repeats():
     gateway = Gateway()
     assert sizes(await gateway.client().generate(["a", "a"], n=20, seed=100, request_id="r")) == [20, 20]
-    assert [(body["seed"], body["n"]) for body in gateway.bodies] == [(100, 13), (113, 13), (126, 14)]
+    assert [(body["seed"] - (100 << 20), body["n"]) for body in gateway.bodies] == [
+        (0, 13),
+        (13, 13),
+        (26, 14),
+    ]
     assert gateway.header(scheduling.ID_HEADER) == ["r/0", "r/1", "r/2"]
 
 

@@ -22,7 +22,7 @@ async def test_only_missing_samples_are_asked_for_again():
     gateway = Gateway(3)
     fleet = gateway.client()
     assert marks(await fleet.generate(["a"], n=4, seed=10)) == [1000, 1001, 1002, 1003]
-    assert [(body.get("n", 1), body["seed"]) for body in gateway.bodies] == [(4, 10), (1, 13)]
+    assert [(body.get("n", 1), body["seed"] - (10 << 20)) for body in gateway.bodies] == [(4, 0), (1, 3)]
     assert (fleet.counters.retries, gateway.clock.pauses) == (1, [])
 
 

@@ -123,3 +123,11 @@ async def test_a_higher_number_from_before_a_rewind_meets_no_bound(fleet, bound)
     call = await blocked(fleet.least(**bound))
     fleet.serve(120)
     assert await call == "120"
+
+
+async def test_after_a_failed_rewind_the_abandoned_run_meets_no_bound(fleet):
+    fleet.refuse(120)
+    with pytest.raises(errors.LoadFailedError):
+        await (await fleet.begin(120, rewind=True))
+    with pytest.raises(errors.LoadFailedError):
+        await fleet.least(min_version=120)

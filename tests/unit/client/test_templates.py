@@ -6,6 +6,7 @@ import pytest
 from enginefleet import Chat, Experience, Fleet, PerPrompt, word_lists
 from enginefleet.api import errors
 from enginefleet.api.generation import ENCODE_PATH, SCORE_PATH
+from enginefleet.client.templates import bridge
 from tests.unit.client.scripted import URL
 from tests.unit.client.templated import Templated, actions, ids, text_of
 
@@ -248,3 +249,29 @@ def test_word_lists_are_read_as_csv():
     ):
         with pytest.raises(errors.InvalidRequestError, match="word lists"):
             word_lists(wrong)
+
+
+def test_a_message_that_the_template_moves_before_the_answer_is_an_error():
+    messages, eos = [{"role": "system", "content": "S"}, user("U")], [0]
+    changed_system, changed_user = [8, 1, 0, 5], [7, 1, 0, 6]
+    with pytest.raises(errors.TemplateError, match="role is system"):
+        bridge([changed_system, changed_user, [7, 1, 0, 5], [7, 2, 0, 5]], messages, eos, 0)
+
+
+async def test_a_conversation_refuses_what_it_would_have_to_ignore():
+    fleet = Templated("smollm2", "a<|im_end|>").client()
+    with pytest.raises(errors.InvalidRequestError, match="neither n"):
+        fleet.conversation(CHAT[:1], n=8)
+    conversation = fleet.conversation(CHAT[:1])
+    await conversation.generate()
+    conversation.extend("more")
+    with pytest.raises(errors.InvalidRequestError, match="ended its turn"):
+        await conversation.generate()
+
+
+def test_a_callback_that_calls_its_own_fleet_gets_an_error():
+    with (
+        Fleet(URL, token="t", transport=Templated("smollm2", "a")) as fleet,
+        pytest.raises(RuntimeError, match="callback"),
+    ):
+        fleet.generate([[5]], progress=lambda *_: fleet.encode(["a"]))

@@ -8,7 +8,7 @@ from trl.distributed import DistributedBackend
 
 from enginefleet.api.errors import InvalidRequestError, UnsupportedError
 from enginefleet.api.generation import GenerateRequest
-from enginefleet.client.options import Sampling, validated
+from enginefleet.client.options import Generating, validated
 
 _SUPPORTED = "1.21."
 _OPTIONS = {
@@ -50,6 +50,8 @@ def check(trainer: GRPOTrainer) -> None:
         raise InvalidRequestError(
             "this trainer has a fleet already, or use_vllm=True, which must be left out"
         )
+    if trainer.rollout_func:
+        raise UnsupportedError("a rollout_func would generate past the fleet's checks; leave it out")
     sharding, parallel = DistributedBackend(trainer.accelerator), trainer.accelerator.parallelism_config
     for name, used in {
         "DeepSpeed ZeRO-3": sharding.is_zero3,
@@ -78,7 +80,7 @@ def _check_correction(config: GRPOConfig) -> None:
         )
 
 
-def sampling(config: GRPOConfig, eos: list[int]) -> Sampling:
+def sampling(config: GRPOConfig, eos: list[int]) -> Generating:
     options: dict[str, Any] = {
         "max_tokens": config.max_completion_length,
         "temperature": config.temperature,
@@ -97,4 +99,6 @@ def sampling(config: GRPOConfig, eos: list[int]) -> Sampling:
     if options["top_k"] in (0, -1):  # Both mean all tokens, to transformers and to vLLM.
         options["top_k"] = None
     request = validated(GenerateRequest, prompt=[0], **options)
-    return cast(Sampling, request.model_dump(exclude={"prompt"}, exclude_defaults=True, by_alias=False))
+    # All of them, or the Fleet's own defaults would change the samples behind the loss's back.
+    fields = request.model_dump(exclude={"prompt"}, by_alias=False)
+    return cast(Generating, fields | {"share_samples": False, "partial": False})
