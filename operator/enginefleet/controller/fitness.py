@@ -10,6 +10,7 @@ from enginefleet.api import crd
 from enginefleet.api.base import VERSION, Json
 from enginefleet.controller import permissions
 from enginefleet.kube.client import Kind, Kube
+from enginefleet.transport.waiting import together
 
 _CRDS = Kind("apiextensions.k8s.io/v1", "customresourcedefinitions")
 _REVIEWS = Kind("authorization.k8s.io/v1", "selfsubjectaccessreviews")
@@ -53,7 +54,7 @@ async def _lacking_rights(kube: Kube, rules: list[Json], namespace: str) -> str 
             rule["apiGroups"], rule["resources"], rule["verbs"], rule.get("resourceNames", [""])
         )
     )
-    if missing := list(filter(None, await asyncio.gather(*(lacking(*right) for right in rights)))):
+    if missing := list(filter(None, await together(*(lacking(*right) for right in rights)))):
         where = f"in namespace {namespace}" if namespace else "cluster-wide"
         return f"RBAC does not let the operator {_some(missing)} {where}; apply this release's roles"
     return None
