@@ -10,7 +10,7 @@ vllm_BASE ?= docker.io/vllm/vllm-openai:v0.36.0
 sglang_BASE ?= docker.io/lmsysorg/sglang:v1.0.1
 trtllm_BASE ?= nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc29
 
-.PHONY: demo test test-slow bench lint generate lock images
+.PHONY: demo test test-slow simulate bench lint generate lock images
 
 ## Serve a model from two real engines and train it live. ENGINE=sglang picks the other; KEEP=1 leaves it running.
 demo: .venv/.complete
@@ -23,6 +23,10 @@ test: lint
 ## The long cases on real engines.
 test-slow: .venv/.complete
 	$(BIN)/pytest -m slow $(ARGS)
+
+## 10,000 seeds of the simulation. ARGS='--seed 7' prints one's trace.
+simulate: .venv/.complete
+	@$(BIN)/python -m tests.simulation $(ARGS)
 
 ## One benchmark: NAME=stall, patch, publish, fanout, group, rollout, gateway or gpu-swap. Its last line is JSON.
 bench: .venv/.complete

@@ -1,0 +1,73 @@
+"""Nothing grows with the number of versions, and no version's writes with the number of engines."""
+
+import asyncio
+import gc
+import json
+import sys
+from types import FunctionType, ModuleType
+
+import pytest
+
+from tests.simulation import ending
+from tests.simulation.story import serving
+from tests.simulation.world import simulate
+
+_WARM_UP = 30
+"""Versions, after which every bounded history is full."""
+
+
+def held_bytes(*roots):
+    """All that can be reached from these objects, short of code and of the simulation's own."""
+    seen, queue = {}, list(roots)
+    while queue:
+        each = queue.pop()
+        is_code = isinstance(each, type | ModuleType) or (type(each) is dict and "__name__" in each)
+        if id(each) not in seen and not is_code and not type(each).__module__.startswith("tests."):
+            seen[id(each)] = each
+            queue += (each.__closure__ or ()) if isinstance(each, FunctionType) else gc.get_referents(each)
+    return sum(map(sys.getsizeof, seen.values()))
+
+
+def sizes(world):
+    agents, (operator,) = [pod.agent for pod in world.nodes.pods.values()], world.operators
+    return {
+        "objects": len(json.dumps(world.api.objects)),
+        "goals": sum(len(agent.context.goal.model_dump_json()) for agent in agents),
+        "states": sum(len(agent.state().model_dump_json()) for agent in agents),
+        "checkpoints": 2000 * sum(len(pod.disk.checkpoints) for pod in world.nodes.pods.values()),
+        "memory": held_bytes(operator.operator, *agents, *asyncio.all_tasks()),
+    }
+
+
+@pytest.mark.parametrize(
+    ("method", "versions"),
+    [("delta", 100), *(pytest.param(each, 10_000, marks=pytest.mark.slow) for each in ("delta", "nccl"))],
+)
+@pytest.mark.timeout(3600)
+def test_nothing_grows(method, versions):
+    async def story(world):
+        user, measured = await serving(world, method, 2), []
+        for version in range(1, versions + 1):
+            assert (await user.publish("good")).version == version
+            if version in (_WARM_UP, versions):
+                await ending.rest(world)
+                measured.append(sizes(world))
+        return measured
+
+    early, late = simulate(0, story)
+    # Numbers get more digits.
+    assert all(late[part] <= early[part] + 1000 for part in early), (early, late)
+
+
+@pytest.mark.parametrize("method", ["delta", "nccl"])
+def test_the_writes_for_a_version_do_not_grow_with_the_engines(method):
+    async def story(world, replicas):
+        user = await serving(world, method, replicas)
+        await user.publish("good")
+        await ending.rest(world)
+        before = world.api.writes
+        await user.publish("good")
+        await ending.rest(world)
+        return world.api.writes - before
+
+    assert 0 < simulate(0, lambda world: story(world, 12)) <= simulate(0, lambda world: story(world, 2))

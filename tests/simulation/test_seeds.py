@@ -1,0 +1,63 @@
+"""The guarantees hold under random changes and faults, and under a crash at every step."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+
+from enginefleet.api.errors import TrainerFencedError, VersionConflictError
+from tests.simulation import ending
+from tests.simulation.checkpoints import digest_of
+from tests.simulation.seeds import run_seed, violation_of
+from tests.simulation.story import serving
+from tests.simulation.trainer import Trainer
+from tests.simulation.world import simulate
+
+
+def test_seeds():
+    for seed in range(60):
+        if violation := violation_of(seed):
+            pytest.fail(violation, pytrace=False)
+
+
+def test_a_seed_gives_the_same_run_in_another_process():
+    command = [sys.executable, "-m", "tests.simulation", "--seed=1"]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
+    assert output.splitlines() == run_seed(1)
+
+
+@pytest.mark.parametrize(
+    "method", ["nccl", *(pytest.param(m, marks=pytest.mark.slow) for m in ["delta", "restart"])]
+)
+def test_a_crash_before_or_after_any_write_or_goal_leads_to_the_same_end(method):
+    async def story(world, crash_at):
+        world.crash_at = crash_at
+        user = await serving(world, method, 1 if method == "nccl" else 2)
+        if method == "restart":
+            user.declare("good", {})
+        else:
+            await user.publish("good")
+        await ending.rest(world)
+        weights = world.fleet.status.weights
+        return world.effects, (weights.serial, weights.active.digest, ending.objects(world))
+
+    effects, expected = simulate(0, lambda world: story(world, None))
+    assert effects > 40
+    for crash_at in range(1, effects + 1):
+        assert simulate(0, lambda world, at=crash_at: story(world, at))[1] == expected
+
+
+def test_a_restarted_trainer_cannot_take_the_fleet_back_unasked():
+    async def story(world):
+        await serving(world, "delta", 1)
+        first, second = Trainer(world, "first"), Trainer(world, "second")
+        digests = (digest_of("good", number) for number in itertools.count(1))
+        assert (await first.publish(5, next(digests))).version == 5
+        assert isinstance(await second.publish(0, next(digests)), VersionConflictError)
+        assert (await second.publish(3, next(digests), rewind=True)).serial == 3
+        assert isinstance(await first.publish(6, next(digests)), TrainerFencedError)
+        assert world.fleet.status.version == 3
+
+    simulate(0, story)
