@@ -1,12 +1,19 @@
 """What `status` makes of a large fleet in the middle of a canary."""
 
+import asyncio
+import sys
+
+import pytest
+
 from enginefleet.api import names
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.revision import Spread, Stamp
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.api.scheduling import Counts, Pending
+from enginefleet.cli import status
 from enginefleet.cli.status_report import Report, Seen, report
 from enginefleet.cli.status_text import status_text
+from enginefleet.kube.client import KubeError
 from tests.support.plans import BASE, DECLARED, SPEC, heading_for
 
 WEIGHTS = heading_for(DECLARED, "Spreading").replace(spread=Spread(step=1, percent=2, paused=True))
@@ -54,3 +61,20 @@ def test_without_the_gateways_an_engines_version_is_not_guessed_during_a_rollout
     assert (during.rollout.updated, {each.weights for each in during.engines}) == (None, {None})
     settled = FLEET.replace(status=FLEET.status.replace(weights=WEIGHTS.replace(target=None)))
     assert [each.weights for each in report(Seen(settled, [], PODS)).engines] == [BASE.stamp] * 99 + [None]
+
+
+async def test_a_watch_redraws_a_terminal_on_change_only_and_outlasts_the_api_server(monkeypatch, capsys):
+    empty = Report(fleets=[])
+    readings = iter([empty, empty, KubeError(0, "no answer"), empty, asyncio.CancelledError()])
+
+    async def read(*_):
+        if isinstance(reading := next(readings), BaseException):
+            raise reading
+        return reading
+
+    monkeypatch.setattr(status, "_read", read)
+    monkeypatch.setattr(status, "_WATCH_SECONDS", 0)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    with pytest.raises(asyncio.CancelledError):
+        await status.show(None, None, None, as_json=False, watch=True)
+    assert capsys.readouterr() == ("\x1b[H\x1b[2JNo fleets found\n" * 2, "error: no answer\n")

@@ -138,8 +138,8 @@ def operator(
         _fail(error)
 
 
-@app.command()
-def status(
+@app.command("status")
+def show_status(
     name: Annotated[str | None, typer.Argument(help="One fleet. By default, all.")] = None,
     watch: Annotated[
         bool, typer.Option("--watch", "-w", help="Show each change, until interrupted.")

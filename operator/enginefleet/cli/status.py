@@ -25,6 +25,7 @@ from enginefleet.transport.calls import ConnectionLost, Peer, limit, new_session
 from enginefleet.transport.waiting import together
 
 _WATCH_SECONDS = 1.0
+_CLEAR = "\x1b[H\x1b[2J"
 _LOAD_SECONDS = 5.0
 _FLEETS_AT_ONCE = 16
 
@@ -46,7 +47,7 @@ async def show(kube: Kube, namespace: str | None, name: str | None, *, as_json: 
             text = found.model_dump_json(indent=None if watch else 2) if as_json else status_text(found)
             if text != shown:
                 if watch and not as_json:
-                    typer.clear() if sys.stdout.isatty() else typer.echo("\n" if shown else "", nl=False)
+                    typer.echo(_CLEAR if sys.stdout.isatty() else "\n" if shown else "", nl=False)
                 typer.echo(shown := text)
         if not watch:
             return
