@@ -19,4 +19,5 @@ RUN --mount=type=bind,from=wheel,source=/source,target=/source \
 ENV HOME=/home/enginefleet USER=enginefleet PYTHONUNBUFFERED=1
 WORKDIR /home/enginefleet
 USER 65532:65532
+RUN python3 -B -c 'import enginefleet_engine.agent.__main__'
 ENTRYPOINT ["python3", "-m", "enginefleet_engine.agent"]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -20,7 +20,16 @@ def name_of(requirement: str) -> str:
     return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
 
 
+def open_kernel_folders() -> None:
+    """FlashInfer writes links and locks beside its kernels, and the engine does not run as root."""
+    spec = util.find_spec("flashinfer_cubin")
+    for root in (spec and spec.submodule_search_locations) or ():
+        for folder in Path(root).glob("cubins/**/"):
+            folder.chmod(0o777)
+
+
 def main(pip: str, wheel: str) -> int:
+    open_kernel_folders()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = project["dependencies"] + project["optional-dependencies"]["engine"]
     needed = [each for each in declared if name_of(each) not in UNUSED]

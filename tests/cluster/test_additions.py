@@ -37,7 +37,7 @@ def test_an_engine_pod_has_working_defaults_and_the_users_additions(cluster):
     own, sidecar = pod["spec"]["containers"]
     devices = {"amd.com/gpu": "4", "rdma/ib": "1"}
     assert own["resources"] == {"limits": devices, "requests": devices | {"cpu": "5", "memory": "32Gi"}}
-    assert own["securityContext"]["capabilities"] == {"add": ["IPC_LOCK"], "drop": ["ALL"]}
+    assert own["securityContext"]["capabilities"] == {"add": ["IPC_LOCK", "DAC_OVERRIDE"], "drop": ["ALL"]}
     assert by_name(pod["spec"]["volumes"])["shm"]["emptyDir"] == {"medium": "Memory", "sizeLimit": "16Gi"}
     assert {"shm", "cache", "notes"} < by_name(own["volumeMounts"]).keys()
     variables = by_name(own["env"])

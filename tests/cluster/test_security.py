@@ -126,6 +126,7 @@ def test_a_fleet_gives_its_author_no_ingress_or_service_that_they_could_not_make
     cluster, rights = policed, [rule("enginefleet.io", "enginefleets", "*")]
     for gateway, needed, complaint in (
         ({}, rule("", "pods", "list"), "list pods"),
+        ({}, rule("networking.k8s.io", "networkpolicies", "create"), "create NetworkPolicies"),
         ({"service": {"type": "NodePort"}}, rule("", "services", "create"), "create Services"),
         (
             {"ingress": {"host": "a.example.com"}},

@@ -58,6 +58,11 @@ def install(site, system, tenant):
     tenant.start_pod("user", "operator", "inference", "python3", "/models/user.py")
     tenant.start_pod("trainer", "vllm", "admin", "sleep", "inf")
     tenant.assert_serves(0)
+    where = f"'policy', namespace='team', kubeconfig={str(site.home.kubeconfig)!r}"
+    from_outside = f"from enginefleet import Fleet; print(Fleet.from_cluster({where}, timeout=120).version)"
+    assert (
+        site.run(f"PYTHONPATH={os.pathsep.join(sys.path)}", sys.executable, "-c", from_outside).strip() == "0"
+    )
 
 
 def publish(site, system, tenant):

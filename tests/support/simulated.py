@@ -63,7 +63,7 @@ class Simulated:
         self.running, self._waiting, self._ends = set(), deque(), []
         self._steps, self._clock, self._timer = 0, 0.0, None
         self._cache, self._order, self._changes = set(), itertools.count(), Changes()
-        self._listeners = {}
+        self._listeners, self.revoked = {}, set()
 
     def change(self, **fields):
         self.state = self.state.replace(sequence=self.state.sequence + 1, **fields)
@@ -86,7 +86,7 @@ class Simulated:
             return web.json_response([{"num_reqs": count, "num_tokens": count, "load": count}])
 
         described = "health health_generate server_info get_server_info model_info get_model_info v1/models"
-        app.add_routes(Channels({PATH: self._answer}).routes())
+        app.add_routes(Channels({PATH: self._answer}, lambda token: token not in self.revoked).routes())
         app.add_routes([web.get(f"/{path}", describe) for path in described.split()])
         app.add_routes([web.get(STATE_PATH, self._state), web.get("/get_load", load)])
         self._runner = web.AppRunner(

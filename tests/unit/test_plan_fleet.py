@@ -1,8 +1,10 @@
 from enginefleet.api.base import timestamp
 from enginefleet.api.fleet import EngineFleet, Images
 from enginefleet.api.rollout import ModelRollout
+from enginefleet.controller.observe import observe_engine, with_stale_pulls
 from enginefleet.controller.plan.fleet import Observation, plan_fleet
-from enginefleet.controller.render.engine import choose_images
+from enginefleet.controller.plan.status import Verdict, with_verdict
+from enginefleet.controller.render.engine import choose_images, engine_pods
 from enginefleet.controller.render.images import ImageSource
 from tests.support.plans import NEW, PUBLISHED, SERVING, SPEC, engine
 
@@ -47,6 +49,28 @@ def test_a_new_operator_changes_no_image_until_the_spec_changes():
         choose_images(fleet.replace(spec=changed), ImageSource("registry", "2.0")).engine
         == "registry/vllm:2.0"
     )
+
+
+def test_corrected_image_settings_reach_a_fleet_that_cannot_pull():
+    wrong, right, fleet = (
+        choose_images(fleet_of(1), ImageSource()),
+        ImageSource("registry", "1.0"),
+        fleet_of(1),
+    )
+    stuck = with_verdict(
+        fleet.status.replace(images=wrong), Verdict("Reconciling", "ErrImagePull", ""), 1, ""
+    )
+    images = choose_images(fleet.replace(status=stuck), right)
+    assert images.engine == "registry/vllm:1.0"
+    (pod,) = engine_pods(fleet, wrong, 0, "a")
+    pod["metadata"] |= {"name": "p", "uid": "u"}
+    pod["spec"]["nodeName"] = "n"
+    pod["status"] = {
+        "containerStatuses": [{"name": "engine", "state": {"waiting": {"reason": "ErrImagePull"}}}]
+    }
+    settings = wrong, images, wrong.replace(pull_secrets=("login",))
+    replaced = [bool(with_stale_pulls(observe_engine([pod], None), [pod], each).broken) for each in settings]
+    assert replaced == [False, True, True]
 
 
 def test_the_template_fingerprint_is_stable_across_releases():

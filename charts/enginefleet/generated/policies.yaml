@@ -18,6 +18,8 @@ spec:
     message: spec.gateway.service needs the right to create Services, reason: Forbidden}
   - {expression: (oldObject != null && object.spec == oldObject.spec) || authorizer.group('').resource('pods').namespace(request.namespace).check('list').allowed(),
     message: 'a fleet needs the right to list pods, which its gateway gets', reason: Forbidden}
+  - {expression: oldObject != null || authorizer.group('networking.k8s.io').resource('networkpolicies').namespace(request.namespace).check('create').allowed(),
+    message: 'a fleet needs the right to create NetworkPolicies, as it opens its engines'' ports', reason: Forbidden}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -37,8 +39,10 @@ spec:
       operations: [CREATE, UPDATE]
       resources: [modelrollouts, weightgroups]
   validations:
-  - {expression: (oldObject != null && object.spec.fleet == oldObject.spec.fleet) || authorizer.group('enginefleet.io').resource('enginefleets').namespace(request.namespace).name(object.spec.fleet).check('get').allowed(),
+  - {expression: (oldObject != null && object.spec == oldObject.spec) || authorizer.group('enginefleet.io').resource('enginefleets').namespace(request.namespace).name(object.spec.fleet).check('get').allowed(),
     message: spec.fleet needs the right to get that EngineFleet, reason: Forbidden}
+  - {expression: oldObject == null || (oldObject != null && object.spec.fleet == oldObject.spec.fleet) || authorizer.group('enginefleet.io').resource('enginefleets').namespace(request.namespace).name(oldObject.spec.fleet).check('get').allowed(),
+    message: another spec.fleet needs the right to get the former EngineFleet too, reason: Forbidden}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -51,7 +51,7 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
             if config and agent.supervisor:
                 answers = Inference(agent.gate, config).answers() | Native(agent.gate, config).answers()
                 routes += Stock(agent.supervisor, context).routes()
-            routes += Channels(answers).routes()
+            routes += Channels(answers, partial(tokens.accepts, kind="internal")).routes()
 
         async def drain_when_terminated() -> None:
             await terminated()

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 import msgspec
 from aiohttp import web
@@ -26,6 +25,7 @@ _LOAD_SECONDS = 0.25
 @dataclass(eq=False)
 class _Gateway:
     channel: Channel[wire.ToAgent, wire.ToGateway]
+    token: str
     tasks: dict[int, asyncio.Task[None]] = field(default_factory=dict)
     samples: int = 0
     waited: float = 0
@@ -33,7 +33,8 @@ class _Gateway:
 
 
 class Channels:
-    def __init__(self, answers: Mapping[str, wire.Answer]) -> None:
+    def __init__(self, answers: Mapping[str, wire.Answer], accepts: Callable[[str], bool]) -> None:
+        self._accepts = accepts
         self._answers = answers
         self._gateways: set[_Gateway] = set()
 
@@ -46,7 +47,7 @@ class Channels:
     async def _connect(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(compress=False, **SOCKET_OPTIONS)
         await socket.prepare(request)
-        gateway = _Gateway(Channel(socket, _DECODE))
+        gateway = _Gateway(Channel(socket, _DECODE), serving.credentials(request)[1])
 
         async def receive(messages: list[wire.ToAgent]) -> None:
             for message in messages:
@@ -69,6 +70,8 @@ class Channels:
                     task.cancel()
             case wire.Running():
                 gateway.samples = message.samples
+            case wire.Renew():
+                gateway.token = message.token
             case wire.Abort():
                 for other in self._gateways - {gateway}:
                     other.channel.send(message)
@@ -99,9 +102,10 @@ class Channels:
         finally:
             gateway.tasks.pop(call.number, None)
 
-    async def _tell_load(self, gateway: _Gateway) -> NoReturn:
+    async def _tell_load(self, gateway: _Gateway) -> None:
+        """Until its token is revoked."""
         told = 0
-        while True:
+        while self._accepts(gateway.token):
             await asyncio.sleep(_LOAD_SECONDS)
             others = sum(other.samples for other in self._gateways if other is not gateway)
             if gateway.steps or others != told:

@@ -71,7 +71,13 @@ class Abort(_Message):
     id: str
 
 
-ToAgent = Call | Cancel | Running | Abort
+class Renew(_Message):
+    """A channel lasts only while the agent accepts its latest token."""
+
+    token: str
+
+
+ToAgent = Call | Cancel | Running | Abort | Renew
 ToGateway = Part | Done | Failed | Load | Abort
 
 

@@ -32,13 +32,22 @@ _FLEET_RULES = {
         _may("create", "", "services"),
     ),
     "a fleet needs the right to list pods, which its gateway gets": (_kept("spec"), _may("list", "", "pods")),
+    "a fleet needs the right to create NetworkPolicies, as it opens its engines' ports": (
+        "oldObject != null",
+        _may("create", "networking.k8s.io", "networkpolicies"),
+    ),
 }
 _DEPENDENT_RULES = {
     # A gateway may get only its own.
     "spec.fleet needs the right to get that EngineFleet": (
-        _kept("spec.fleet"),
+        _kept("spec"),
         _may("get", GROUP, EngineFleet.plural, "object.spec.fleet"),
-    )
+    ),
+    "another spec.fleet needs the right to get the former EngineFleet too": (
+        "oldObject == null",
+        _kept("spec.fleet"),
+        _may("get", GROUP, EngineFleet.plural, "oldObject.spec.fleet"),
+    ),
 }
 
 

@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from enginefleet.api import names
 from enginefleet.api.agent import AgentState
 from enginefleet.api.base import Json, seconds_of
 from enginefleet.api.bundle import MAX_PODS
 from enginefleet.api.errors import MAX_MESSAGE, Failure
+from enginefleet.api.fleet import Images
 from enginefleet.controller.plan.engines import Engine, Pod
+from enginefleet.controller.render.engine import PULL_FAILURES
 from enginefleet.controller.render.gangs.volcano import GROUP_ANNOTATION
 from enginefleet.transport.agents import agent_url
 
@@ -45,6 +48,20 @@ def observe_engine(bodies: Sequence[Json], agent: AgentState | None) -> Engine:
         pod_group=notes.get(GROUP_ANNOTATION),
         answers=agent is not None,
         agent=agent or AgentState(),
+    )
+
+
+def with_stale_pulls(engine: Engine, bodies: Sequence[Json], images: Images) -> Engine:
+    """Pods that cannot pull with settings that have been corrected since would wait for ever."""
+    if engine.broken or not any(pod.trouble and pod.trouble.reason in PULL_FAILURES for pod in engine.pods):
+        return engine
+    spec = bodies[0]["spec"]
+    secrets = {each.get("name") for each in spec.get("imagePullSecrets", ())}
+    image = images.gateway if engine.is_store else images.engine
+    if image in (each.get("image") for each in spec["containers"]) and secrets >= set(images.pull_secrets):
+        return engine
+    return replace(
+        engine, broken="its image cannot be pulled, and the operator's image settings have changed"
     )
 
 

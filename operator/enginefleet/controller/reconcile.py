@@ -17,7 +17,7 @@ from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller import events
 from enginefleet.controller.children import Children, ensure_children
 from enginefleet.controller.metrics import Standing
-from enginefleet.controller.observe import by_engine, observe_engine
+from enginefleet.controller.observe import by_engine, observe_engine, with_stale_pulls
 from enginefleet.controller.plan.engines import Engine
 from enginefleet.controller.plan.fleet import Observation, plan_fleet, plan_without_fleet
 from enginefleet.controller.plan.placement import plan_company
@@ -98,7 +98,7 @@ class Reconciler:
 
         images = choose_images(fleet, self._images)
         children = await self._ensure_children(fleet, images)
-        engines = await self._observe([pod for pod in pods if fleet.owns(pod)])
+        engines = await self._observe([pod for pod in pods if fleet.owns(pod)], images)
         await self._outrank(engines)
         engines, self._told = with_falls(fleet.status.weights, engines, self._told)
         company = plan_company(fleet, seen.others)
@@ -163,7 +163,7 @@ class Reconciler:
                 self._children_due = min(self._children_due, step)
         return self._children
 
-    async def _observe(self, pods: list[Json]) -> list[Engine]:
+    async def _observe(self, pods: list[Json], images: Images) -> list[Engine]:
         self._agents.follow(pods)
         # Without this wait, a restarted operator would take every engine for dead.
         for link in list(self._agents):
@@ -171,7 +171,7 @@ class Reconciler:
         groups = by_engine(pods)
         links = (self._agents.get(group[0]["metadata"]["uid"]) for group in groups)
         return [
-            observe_engine(group, link.state if link else None)
+            with_stale_pulls(observe_engine(group, link.state if link else None), group, images)
             for group, link in zip(groups, links, strict=True)
         ]
 

@@ -56,9 +56,10 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
         inference = Inference(view, external)
 
         async def serve() -> None:
-            async with serving.listening(
-                application(view, tokens, inference), names.GATEWAY_PORT, grace_seconds=DRAIN_SECONDS
-            ):
+            # On all addresses, since a port-forward arrives at the pod's loopback.
+            host = None if names.SHARED_NETWORK_ENV in os.environ else ""
+            app = application(view, tokens, inference)
+            async with serving.listening(app, names.GATEWAY_PORT, grace_seconds=DRAIN_SECONDS, host=host):
                 await terminated()
 
         await race(view.run(), inference.run(), serve())

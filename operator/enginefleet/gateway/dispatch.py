@@ -58,6 +58,7 @@ class _Connection(Engine):
     channel: Channel[wire.ToGateway, wire.ToAgent] | None = None
     jobs: dict[int, Job] = field(default_factory=dict)
     told: int = 0
+    token: str = field(default="", repr=False)
     sheds: bool = False
     """It drains, is slow, or is busier than another."""
 
@@ -151,7 +152,7 @@ class Dispatch:
 
     def _lose(self, connection: _Connection, error: errors.FleetError) -> None:
         connection.load -= connection.others
-        connection.channel, connection.others, connection.told = None, 0, 0
+        connection.channel, connection.others, connection.told, connection.token = None, 0, 0, ""
         self._offer()
         jobs, connection.jobs = connection.jobs, {}
         for job in reversed(jobs.values()):
@@ -234,7 +235,11 @@ class Dispatch:
                 self._offer()
             self._ticks += 1
             least = min((each.load for each in scheduler.engines if not each.is_slow), default=None)
+            token = self._view.token()
             for connection in self._connections:
+                if connection.channel and connection.token != token:
+                    connection.token = token
+                    connection.send(wire.Renew(token))
                 connection.sheds = least is not None and (
                     connection.drains or connection.is_slow or is_uneven(connection.load, least)
                 )

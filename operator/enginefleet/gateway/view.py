@@ -23,6 +23,7 @@ class View:
         self, kube: Kube, session: aiohttp.ClientSession, token: Callable[[], str], namespace: str, name: str
     ) -> None:
         self.kube = kube
+        self.token = token
         self.namespace = namespace
         self.name = name
         self.changes = Changes()

@@ -6,7 +6,7 @@ import sys
 from importlib import metadata, util
 from pathlib import Path
 
-from enginefleet.api.names import DEFAULT_IMAGE_PREFIX
+from enginefleet.api.names import DEFAULT_IMAGE_PREFIX, SHARED_NETWORK_ENV
 from enginefleet.local.downloads import install_engine
 from enginefleet.local.home import Home, LocalError
 
@@ -47,6 +47,7 @@ class Images:
             "PATH": os.pathsep.join([str(programs), "/usr/local/bin", os.defpath]),
             "HOME": str(house),
             "LANG": "C.UTF-8",
+            SHARED_NETWORK_ENV: "1",
             "PYTHONPATH": str(self._site),
             # If this machine is in a cloud, its identity is the user's and not a pod's.
             "AWS_EC2_METADATA_DISABLED": "true",

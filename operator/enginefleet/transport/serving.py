@@ -55,7 +55,10 @@ class Tokens:
         return self._accepted("internal")[0].decode()
 
     def presented(self, request: web.Request, kind: Token) -> bool:
-        given = credentials(request)[1].encode(errors="surrogatepass")
+        return self.accepts(credentials(request)[1], kind)
+
+    def accepts(self, text: str, kind: Token) -> bool:
+        given = text.encode(errors="surrogatepass")
         for token in self._accepted(kind):  # noqa: SIM110 (a generator would cost more than the rest)
             if hmac.compare_digest(given, token):
                 return True

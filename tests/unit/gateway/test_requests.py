@@ -296,3 +296,16 @@ async def test_a_request_under_which_three_pods_die_in_turn_is_given_up(fleet):
         await victim.die()
         engines.remove(victim)
     assert await refusal(asked) == (502, "EngineFailed")
+
+
+async def test_a_channel_outlasts_a_rotation_of_its_token_but_not_a_revocation(fleet, tmp_path):
+    door, engine = await fleet()
+    await door.begin("A")
+    (tmp_path / "internal").write_text("next")
+    await until(lambda: door.scheduler.engines[0].token == "next")
+    assert (await door.post("B")).status == 200
+    engine.revoked = {"internal-token"}
+    await asyncio.sleep(0.6)
+    assert engine.calls == ["A", "B"]
+    engine.revoked = {"next"}
+    await until(lambda: not engine.running)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from enginefleet.api.errors import Failure, GroupFailedError
 from enginefleet.api.group import GroupStatus, Member, WeightGroup
-from enginefleet.api.names import TRAINER_LABEL
+from enginefleet.api.names import FLEET_LABEL, TRAINER_LABEL
 from enginefleet.api.revision import Revision, Weights
 from enginefleet.controller.plan.engines import Engine
 
@@ -61,5 +61,5 @@ def group_obstacle(status: GroupStatus) -> Failure | None:
     """A dying engine fails one epoch. Several in a row mean that the ranks cannot connect."""
     if status.failure is None or status.failures < FAILURES_BEFORE_STALLING:
         return None
-    hint = f"a NetworkPolicy admits the trainer only with the label {TRAINER_LABEL}"
+    hint = f"a NetworkPolicy admits only a trainer whose label {TRAINER_LABEL} is the engines' {FLEET_LABEL}"
     return GroupFailedError(f"the weight group keeps failing: {status.failure.message}; {hint}").to_failure()

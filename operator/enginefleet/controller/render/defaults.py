@@ -22,6 +22,8 @@ def with_defaults(
     chosen = shared | _object(container.get("securityContext"))
     as_root = as_root or chosen.get("runAsNonRoot") is False
     user = chosen.get("runAsUser", 0 if as_root else USER)
+    if engine and user == 0:  # Or root could not read a trainer's files, or write another user's cache.
+        capabilities = (*capabilities, "DAC_OVERRIDE")
     context: Json = {
         "runAsUser": user,
         "runAsGroup": user,

@@ -23,6 +23,9 @@ _CREDENTIALS_PATH = "/var/run/enginefleet/credentials"
 _GIB_PER_GPU = 8
 
 
+PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+
+
 class _Template(Model):
     """The user's choices that reach a pod. Only a change in these replaces pods, never a new operator."""
 
@@ -40,10 +43,17 @@ def choose_images(fleet: EngineFleet, source: ImageSource) -> Images:
         model=spec.model.replace(source="", volumes=spec.model.mounts),
         placement=spec.placement.replace(timeout_seconds=0),
     ).fingerprint()
-    if not pinned or pinned.template != template:
+    if not pinned or pinned.template != template or _is_dead_end(fleet, pinned, source):
         engine = spec.engine.image or f"{source.prefix}/{spec.engine.type}:{source.tag}"
         pinned = Images(template=template, engine=engine, gateway=f"{source.prefix}/operator:{source.tag}")
     return pinned.replace(pull_policy=source.pull_policy, pull_secrets=source.pull_secrets)
+
+
+def _is_dead_end(fleet: EngineFleet, pinned: Images, source: ImageSource) -> bool:
+    """The images cannot be pulled, and more is amiss than a registry that is down for a moment."""
+    ready = fleet.status.condition("Ready")
+    has_moved = not pinned.gateway.startswith(f"{source.prefix}/operator:")
+    return bool(ready and ready.reason in PULL_FAILURES and (has_moved or not fleet.status.weights.active))
 
 
 def engine_config(fleet: EngineFleet) -> EngineConfig:
