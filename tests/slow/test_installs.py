@@ -42,7 +42,8 @@ class Environment:
         """Returns all that it then holds."""
         self.run("pip", "install", "--quiet", "--no-compile", *requirements)
         return {
-            each["name"]: each["version"] for each in json.loads(self.run("pip", "list", "--format=json"))
+            each["name"].replace("_", "-"): each["version"]
+            for each in json.loads(self.run("pip", "list", "--format=json"))
         }
 
     @contextmanager
