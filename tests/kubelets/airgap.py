@@ -140,8 +140,10 @@ class Site:
     def _start(self, name, *command):
         command = [part for part in command if not str(part).startswith(_ONLY_LOCAL)]
         with self.home.log(name).open("w") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            # Linux shares the CPU out by session, so a build then cannot starve the API server.
             self._processes.append(
-                subprocess.Popen([*self.launcher, *command], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+                subprocess.Popen([*self.launcher, *command], start_new_session=True, **streams)
             )
 
     def _configure_node(self, folder, number):

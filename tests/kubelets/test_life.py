@@ -42,6 +42,10 @@ def test_an_installation_from_beginning_to_end(site, models):
     eventually(lambda: not team.list("pods"), 180)
 
 
+def operators(system):
+    return system.list("pods", "-l", "enginefleet.io/operator")
+
+
 def install(site, system, tenant):
     assert "default" not in site.run("ip", "route")
     assert site.run("ls", "/proc/sys/net/ipv4/conf").split() == [
@@ -110,15 +114,12 @@ def lose_the_leader(site, system, tenant):
 
 
 def upgrade(site, system, tenant):
-    def running():
-        return {process for pod in tenant.cluster.engines() for process in site.processes_of(pod)}
-
-    before = running()
+    before = [process for pod in tenant.cluster.engines() for process in site.processes_of(pod)]
     for name in ("operator", "vllm"):
         images.push_again(site, name, "1", "2")
     helm(system, "upgrade", "enginefleet", CHART, *WAIT, values=[*VALUES, "image.tag=2"])
     eventually(
-        lambda: [pod["spec"]["containers"][0]["image"][-2:] for pod in system.list("pods")] == [":2"] * 2, 120
+        lambda: [pod["spec"]["containers"][0]["image"][-2:] for pod in operators(system)] == [":2"] * 2
     )
     assert " leads." in helm(system, "test", "enginefleet", "--logs")
     tenant.assert_serves(3, after_publishing=True)
@@ -153,5 +154,5 @@ def try_the_engines_ports(site, system, tenant):
 
 def uninstall(site, system, tenant):
     helm(system, "uninstall", "enginefleet", *WAIT)
-    eventually(lambda: not system.list("pods", "-l", "enginefleet.io/operator"))
+    eventually(lambda: not operators(system))
     tenant.assert_serves(4)
