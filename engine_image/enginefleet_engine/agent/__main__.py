@@ -1,6 +1,7 @@
 """The command of an engine's container, and of the store's."""
 
 import os
+import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -49,7 +50,9 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
             answers: dict[str, Answer] = {}
             routes, scrape = Control(agent).routes(), partial(metrics.scrape, agent)
             if config and agent.supervisor:
-                answers = Inference(agent.gate, config).answers() | Native(agent.gate, config).answers()
+                answers = (
+                    Inference(agent.gate, config, context).answers() | Native(agent.gate, config).answers()
+                )
                 routes += Stock(agent.supervisor, context).routes()
             routes += Channels(answers, partial(tokens.accepts, kind="internal")).routes()
 
@@ -64,4 +67,6 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
 
 
 if __name__ == "__main__":
+    # The agent reads tokenizers with transformers, which would import torch: 7 s and 230 MiB.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     serving.run(main)

@@ -67,6 +67,7 @@ class Engine:
         self._loading = False
 
     async def started(self) -> None:
+        await self.driver.lexicon()
         while not await self._responds():
             await asyncio.sleep(0.25)
         await self._tidy()

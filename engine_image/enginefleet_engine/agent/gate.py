@@ -1,9 +1,10 @@
 """Which requests may reach the engine, and which weights each of them has met."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
-from enginefleet.api.errors import EngineFailedError, UnavailableError
+from enginefleet.api.channel import Call
+from enginefleet.api.errors import EngineFailedError, GenerationAbortedError, UnavailableError
 from enginefleet.api.revision import Stamp
 from enginefleet.transport.waiting import Changes, Requests
 from enginefleet_engine.agent.adapters import Adapters
@@ -23,6 +24,8 @@ class Gate:
         self._driver: Driver | None = None
         self._held = False
         self._released = Changes()
+        self._exact = Requests()
+        """Those that demand the live version."""
         self._met: dict[int, list[Stamp]] = {}
 
     @property
@@ -49,17 +52,24 @@ class Gate:
         """Tell the running requests of new weights, before the engine makes a token with them."""
         for stamps in self._met.values():
             stamps.append(stamp)
+        self._exact.interrupt(
+            GenerationAbortedError(f"version {stamp.version} came before the request had ended")
+        )
 
     @asynccontextmanager
-    async def admit(self, min_serial: int) -> AsyncIterator[tuple[Driver, list[Stamp]]]:
+    async def admit(self, call: Call) -> AsyncIterator[tuple[Driver, list[Stamp]]]:
         """Let a request in. The list starts with the live weights and grows with every commit."""
         await self._released.until(lambda: not self._held)
-        if not (self._driver and self.live and self.is_open and self.live.serial >= min_serial):
+        if not (self._driver and self.live and self.is_open and self.live.serial >= call.min_serial):
             raise UnavailableError("this engine is starting, stopping or behind the fleet's version")
+        if self.live.version < call.min_version or call.version not in (None, self.live.version):
+            raise UnavailableError(
+                f"this engine serves version {self.live.version}, which the request rules out"
+            )
         stamps = [self.live]
         self._met[id(stamps)] = stamps
         try:
-            async with self.requests.track():
+            async with self.requests.track(), nullcontext() if call.version is None else self._exact.track():
                 yield self._driver, stamps
             self.answered += 1
         except EngineFailedError:

@@ -12,20 +12,15 @@ from enginefleet.api.errors import InvalidRequestError, NotFoundError
 from enginefleet.api.generation import NATIVE_PATHS
 from enginefleet.transport import serving
 from enginefleet_engine.agent.gate import Gate
-from enginefleet_engine.agent.inference import (
-    check_harmless,
-    check_text_only,
-    check_token_ids,
-    relay,
-    salt_for,
-    with_plain_versions,
-)
+from enginefleet_engine.agent.relaying import END, relay, with_plain_versions
+from enginefleet_engine.agent.screening import TokenKey, check_harmless, check_messages, check_token_ids
+from enginefleet_engine.agent.visit import salt_for
+from enginefleet_engine.drivers.base import DONE, images_in, payloads
 
 _Fields = dict[str, Any]
 """By name, the type that a field must have. SGLang hands some to its scheduler unchecked."""
 _Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
 _Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
-_TokenKey = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}$")]
 _Ids = list[int]
 _Batch = list[int | list[int]]
 _Texts = str | list[str]
@@ -33,6 +28,13 @@ _Texts = str | list[str]
 _TOKEN_LISTS = (
     "input_ids token_ids tokens token_ids_logprob stop_token_ids allowed_token_ids logprob_token_ids"
 )
+_INCREMENTS = {
+    "text",
+    "output_ids",
+    "output_token_logprobs",
+    "output_top_logprobs",
+    "output_token_ids_logprobs",
+}
 
 
 def _all(kind: object, names: str) -> _Fields:
@@ -44,7 +46,7 @@ _SAMPLING: _Fields = {
     "top_k": _Int32,
     "stop": _Texts,
     "stop_token_ids": _Ids,
-    "logit_bias": dict[_TokenKey, Annotated[float, msgspec.Meta(ge=-100, le=100)]],
+    "logit_bias": dict[TokenKey, Annotated[float, msgspec.Meta(ge=-100, le=100)]],
     **_all(float, "temperature top_p min_p frequency_penalty presence_penalty repetition_penalty"),
     **_all(bool, "ignore_eos skip_special_tokens spaces_between_special_tokens"),
 }
@@ -130,14 +132,37 @@ class Native:
         body, sampling = _allowed(body, route.fields), {}
         if "sampling_params" in body:
             sampling = body["sampling_params"] = _allowed(body["sampling_params"], route.sampling)
-        check_text_only(body)
-        async with self._gate.admit(call.min_serial) as (driver, stamps):
+        check_messages(body)
+        if images_in(body):
+            raise InvalidRequestError("on this route, messages must hold text only")
+        async with self._gate.admit(call) as (driver, stamps):
             for fields in (body, sampling):
-                _check_against(fields, driver.outline.vocabulary)
+                _check_against(fields, driver.vocabulary)
             if route.sampling:
                 body["cache_salt"] = salt_for(stamps[0], body.get("cache_salt"))
             async with driver.post(call.path, body) as upstream:
-                return await relay(upstream, report, with_plain_versions)
+                adds_up = call.path == "/generate" and body.get("stream")
+                return await relay(upstream, report, _Cumulative() if adds_up else with_plain_versions)
+
+
+class _Cumulative:
+    """SGLang's clients expect each event to repeat the earlier ones, which the agent has turned off."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, str], Any] = {}
+
+    def __call__(self, events: bytes) -> bytes:
+        return with_plain_versions(
+            b"".join(END if data == DONE else self._add(data) for data in payloads(events))
+        )
+
+    def _add(self, data: bytes) -> bytes:
+        event = msgspec.json.decode(data)
+        for fields in (event, event.get("meta_info", {})):
+            for name in fields.keys() & _INCREMENTS:
+                key = event.get("index", 0), name
+                fields[name] = self._sums[key] = self._sums.get(key, fields[name][:0]) + fields[name]
+        return b"data: " + msgspec.json.encode(event) + b"\n\n"
 
 
 def _allowed(given: Json, fields: _Fields) -> Json:

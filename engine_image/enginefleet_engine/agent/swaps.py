@@ -17,7 +17,7 @@ from enginefleet.api.errors import (
 from enginefleet.api.generation import GenerateRequest, Sample
 from enginefleet.api.revision import Stamp
 from enginefleet.weights.checkpoint import Checkpoint
-from enginefleet_engine.agent import steps
+from enginefleet_engine.agent import sampling, steps
 from enginefleet_engine.agent.engine import Engine
 from enginefleet_engine.agent.probe import PROBE_BITS
 from enginefleet_engine.drivers.base import label_of
@@ -147,7 +147,7 @@ class Swaps:
     async def _sample(self) -> Sample:
         prompt = _PROBE_REQUEST.prompt
         assert isinstance(prompt, list)
-        return (await self._engine.driver.generate(_PROBE_REQUEST, prompt, secrets.token_hex(8)))[0]
+        return await sampling.sample(self._engine.driver, _PROBE_REQUEST, prompt, secrets.token_hex(8))
 
     async def _fingerprint(self, *, buffers: bool) -> list[dict[str, str]]:
         order = Order(hash="all" if buffers else "parameters")

@@ -1,16 +1,17 @@
 """What the agent needs from an engine."""
 
+import asyncio
 import ipaddress
 import os
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
+from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import aiohttp
 import msgspec
@@ -18,13 +19,20 @@ import msgspec
 from enginefleet.api import errors
 from enginefleet.api.agent import EngineConfig
 from enginefleet.api.base import Json, Model
-from enginefleet.api.generation import FinishReason, GenerateRequest, Sample, Span
+from enginefleet.api.generation import OPENAI_PATHS, Chat, GenerateRequest
 from enginefleet.api.names import POD_IP_ENV
 from enginefleet.api.revision import Stamp
 from enginefleet.transport.calls import limit
+from enginefleet.transport.serving import events_of
 from enginefleet.weights.outline import Outline
+from enginefleet_engine.drivers.jobs import Job, Take, refuse
+from enginefleet_engine.drivers.lexicon import Lexicon, aside
+
+T = TypeVar("T")
 
 HOST = "127.0.0.1"
+COMPLETIONS, CHAT = OPENAI_PATHS
+DONE = b"[DONE]"
 _SLOWEST_STEP_SECONDS = 30
 # Not those of its process, whose names the agent's have too, or of HTTP, which are labelled with paths.
 _OWN_METRIC = re.compile(rb"^(?:# HELP |# TYPE )?(?:vllm|sglang):(?!http_).*\n", re.MULTILINE)
@@ -48,6 +56,12 @@ class Driver(ABC):
     loop_path: ClassVar[str] = "/health"
     """A route that is answered from the engine's loop, and so not by one that is stuck."""
     has_plugin: ClassVar[bool] = True
+    forks: ClassVar[bool] = True
+    """Whether one job for several samples is better than one for each."""
+    searches_beams: ClassVar[bool] = False
+    """Otherwise the agent does: the others' own searches give no versions, or no logprobs."""
+    takes_images: ClassVar[bool] = False
+    """Only if what the vision encoder caches can be kept from outlasting its weights."""
     supported: ClassVar[str]
     """The one minor release whose routes and hooks this driver was checked against."""
 
@@ -126,9 +140,14 @@ class Driver(ABC):
     async def resume(self) -> None: ...
 
     @abstractmethod
-    async def generate(
-        self, request: GenerateRequest, prompt: list[int], salt: str, adapter: int | None = None
-    ) -> list[Sample]: ...
+    def check(self, request: GenerateRequest) -> None:
+        """Refuse, by its name, a field that this engine would ignore or die of."""
+
+    @abstractmethod
+    async def generate(self, job: Job, take: Take) -> None: ...
+
+    @abstractmethod
+    async def score(self, tokens: list[int], salt: str, adapter: int | None) -> list[float]: ...
 
     @abstractmethod
     async def load_adapter(self, serial: int, folder: Path) -> None: ...
@@ -144,10 +163,64 @@ class Driver(ABC):
         """An OpenAI request as the engine is to get it."""
         return body | {"cache_salt": salt}
 
-    async def tokenize(self, text: str) -> list[int]:
-        return list(
-            (await self._call("/tokenize", {"model": self.config.model_name, "prompt": text}))["tokens"]
+    def sampling_defaults(self, path: str) -> Json | None:
+        """What an OpenAI route puts in for missing fields. None if its streams cannot go on elsewhere."""
+        return None
+
+    def token_id_fields(self, path: str) -> Json:
+        """What makes the events of an OpenAI stream carry token ids."""
+        return {"return_token_ids": True}
+
+    def seed_of(self, seed: int, index: int) -> int:
+        """Of one choice on an OpenAI route."""
+        return seed + index
+
+    async def parse(self, body: Json, prompt: list[int], tokens: list[int]) -> Json:
+        """The message that the chat route's reasoning and tool parsers make of these tokens."""
+        raise NotImplementedError
+
+    def has_argument(self, *flags: str) -> bool:
+        """Whether the user has given one of these."""
+        return any(
+            word.partition("=")[0].partition(".")[0].replace("_", "-") in flags for word in self.config.args
         )
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return self.outline.vocabulary
+
+    @cached_property
+    def reading(self) -> asyncio.Future[Lexicon]:
+        """It takes seconds, so it begins while the engine starts."""
+        return aside(partial(Lexicon, self.outline))
+
+    async def lexicon(self) -> Lexicon:
+        return await asyncio.shield(self.reading)
+
+    async def encode(self, prompt: str | Chat, *, special_tokens: bool = True) -> list[int]:
+        lexicon = await self.lexicon()
+        if isinstance(prompt, str):
+            return await aside(partial(lexicon.encode, prompt, special_tokens=special_tokens))
+        if lexicon.has_template and not self.has_argument("--chat-template"):
+            return await aside(partial(lexicon.render, prompt))
+        return await self._render(prompt)
+
+    async def _render(self, chat: Chat) -> list[int]:
+        """With a template that only the engine has."""
+        if any(not isinstance(each.get("content"), str | None) for each in chat.messages):
+            refuse("content in parts", "this fleet's chat template is the engine's, which might fetch them")
+        body = {
+            "model": self.config.model_name,
+            "messages": chat.messages,
+            "tools": chat.tools,
+            "chat_template_kwargs": chat.template_options,
+            "continue_final_message": chat.ending == "continue",
+        }
+        ending = {} if chat.ending == "prompt" else self._no_generation_prompt(chat)
+        return list((await self._call("/tokenize", body | ending))["tokens"])
+
+    def _no_generation_prompt(self, chat: Chat) -> Json:
+        return {"add_generation_prompt": False}
 
     async def context_length(self) -> int:
         if self._context_length is None:
@@ -205,6 +278,26 @@ class Driver(ABC):
         async with self._open("POST", path, msgspec.json.encode(body), refusal) as response:
             return msgspec.json.decode(await response.read())
 
+    async def _stream(
+        self, path: str, body: Json, kind: msgspec.json.Decoder[T], take: Callable[[T], bool]
+    ) -> None:
+        async with self.post(path, body | {"stream": True}) as response:
+            async for events in events_of(response):
+                for data in payloads(events):
+                    if data != DONE and take(self.read(data, kind)):
+                        return  # Which closes the connection, and so aborts the request.
+
+    def read(self, data: bytes, kind: msgspec.json.Decoder[T]) -> T:
+        """An event of a stream. Both engines report a late failure as an event."""
+        try:
+            return kind.decode(data)
+        except msgspec.DecodeError as error:
+            if not data.startswith(b'{"error"'):
+                raise errors.EngineFailedError(f"{self.package} sent an unreadable event: {error}") from None
+            is_refusal = re.search(rb'"code": ?4\d\d\b', data)
+            blamed = errors.InvalidRequestError if is_refusal else errors.EngineFailedError
+            raise blamed(f"{self.package}: {_message(data)}") from None
+
     async def _control(self, path: str, **body: object) -> None:
         await self._call(path, body, errors.EngineFailedError)
 
@@ -230,18 +323,27 @@ def label_of(stamp: Stamp) -> str:
     return f"{stamp.serial}:{stamp.version}"
 
 
-def sample(tokens: list[int], logprobs: list[float], spans: list[Json], text: str, finish: str) -> Sample:
-    """A sample from an engine's reply, which must be complete and name every token's weights."""
-    if finish not in ("stop", "length"):
-        raise errors.EngineFailedError(f"the engine ended the request with {finish!r}")
-    runs = []
-    for span in spans:
-        serial, _, version = span["version"].partition(":")
-        runs.append(Span(version=int(version), serial=int(serial), length=span["end"] - span["start"]))
-    if not len(tokens) == len(logprobs) == sum(run.length for run in runs):
-        raise errors.EngineFailedError("the engine's tokens, logprobs and versions differ in number")
-    reason: FinishReason = "stop" if finish == "stop" else "length"
-    return Sample(tokens=tokens, logprobs=logprobs, spans=runs, text=text, finish_reason=reason)
+def serial_and_version(label: str) -> tuple[int, int]:
+    serial, _, version = label.partition(":")
+    return int(serial), int(version)
+
+
+def payloads(events: bytes) -> list[bytes]:
+    return [line[6:] for line in events.split(b"\n") if line.startswith(b"data: ")]
+
+
+def images_in(body: Json) -> list[Json]:
+    """The parts that are images, in messages whose shape has been checked."""
+    contents = (each.get("content") for each in body.get("messages") or ())
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return [part for part in parts if isinstance(part, dict) and part["type"] == "image_url"]
+
+
+def penalties_of(options: GenerateRequest) -> Json:
+    return {
+        name: getattr(options, name)
+        for name in ("repetition_penalty", "frequency_penalty", "presence_penalty")
+    }
 
 
 def _message(body: bytes) -> str:

@@ -1,24 +1,21 @@
 """TensorRT-LLM's `trtllm-serve`. It has no live route to its weights, so each version restarts it."""
 
-import asyncio
 import json
 import secrets
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from enginefleet.api.adapters import MAX_ADAPTERS
 from enginefleet.api.agent import EngineConfig
 from enginefleet.api.base import Json
 from enginefleet.api.errors import InvalidRequestError, LoadFailedError
-from enginefleet.api.generation import GenerateRequest, Sample
+from enginefleet.api.generation import Chat, GenerateRequest
 from enginefleet.api.revision import Stamp
-from enginefleet_engine.drivers.base import HOST, Driver, adapter_name, label_of, sample
+from enginefleet_engine.drivers.base import COMPLETIONS, HOST, Driver, adapter_name, label_of, penalties_of
+from enginefleet_engine.drivers.jobs import Chunk, Job, Labelled, Take, array_of, finish_of, refuse
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
-_COMPLETIONS = "/v1/completions"
 _LORA_MODULES = ("attn_q", "attn_k", "attn_v", "attn_dense", "mlp_h_to_4h", "mlp_gate", "mlp_4h_to_h")
 # The first names a folder of the pod, and the second brings a KV cache from outside.
 _NOT_PASSED_ON = ("lora_request", "disaggregated_params", "prompt_token_ids")
@@ -29,6 +26,7 @@ class TrtllmDriver(Driver):
     key_variable = None
     supported = "1.3"
     has_plugin = False
+    searches_beams = True
     _label = ""
 
     @classmethod
@@ -108,19 +106,8 @@ class TrtllmDriver(Driver):
     async def unload_adapter(self, serial: int) -> None:
         del self._adapters[adapter_name(serial)]
 
-    @cached_property
-    def _tokenizer(self) -> "Tokenizer":
-        from tokenizers import Tokenizer
-
-        if "tokenizer.json" not in self.outline.files:
-            raise InvalidRequestError("on TensorRT-LLM this request needs a tokenizer.json in the checkpoint")
-        tokenizer: Tokenizer = Tokenizer.from_buffer(self.outline.files["tokenizer.json"])
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
-
-    async def tokenize(self, text: str) -> list[int]:
-        return list((await asyncio.to_thread(self._tokenizer.encode_batch, [text]))[0].ids)
+    async def _render(self, chat: Chat) -> list[int]:
+        refuse("a chat", "on TensorRT-LLM it needs the chat template of the checkpoint")
 
     async def context_length(self) -> int:
         """The server does not tell, and cuts a reply short in silence."""
@@ -129,7 +116,7 @@ class TrtllmDriver(Driver):
     async def adapt(self, path: str, body: Json, salt: str) -> Json:
         """One run has one set of weights, so only a caller's own salt matters."""
         settings = self.config.trtllm
-        refused = (*_NOT_PASSED_ON, *(["cache_salt"] if path == _COMPLETIONS else []))
+        refused = (*_NOT_PASSED_ON, *(["cache_salt"] if path == COMPLETIONS else []))
         if given := [field for field in refused if body.get(field)]:
             raise InvalidRequestError(f"{given[0]} is not supported on TensorRT-LLM")
         await self._check_limits(path, body)
@@ -147,7 +134,7 @@ class TrtllmDriver(Driver):
     async def _check_limits(self, path: str, body: Json) -> None:
         """To the server, the batch size is only a scheduling limit, and the input length is none at all."""
         settings, prompt = self.config.trtllm, body.get("prompt")
-        if path != _COMPLETIONS:
+        if path != COMPLETIONS:
             return
         if not prompt:
             raise InvalidRequestError("the prompt is empty")
@@ -157,38 +144,61 @@ class TrtllmDriver(Driver):
                 f"{len(prompts)} prompts exceed maxBatchSize, {settings.max_batch_size}"
             )
         for each in prompts if settings.max_input_len else ():
-            length = len(await self.tokenize(each) if isinstance(each, str) else each)
+            length = len(await self.encode(each) if isinstance(each, str) else each)
             if length > (settings.max_input_len or length):
                 raise InvalidRequestError(
                     f"{length} prompt tokens exceed maxInputLen, {settings.max_input_len}"
                 )
 
-    async def generate(
-        self, request: GenerateRequest, prompt: list[int], salt: str, adapter: int | None = None
-    ) -> list[Sample]:
+    def check(self, request: GenerateRequest) -> None:
+        for name in request.chosen(
+            "allowed_token_ids", "json_schema", "regex", "top_logprobs", "routed_experts"
+        ):
+            refuse(name, "TensorRT-LLM's completions route cannot do that with token ids")
+        if request.logits == "reply":
+            refuse("logits of the reply", "TensorRT-LLM gives only those of the prompt")
         if request.ignore_eos and request.stop_token_ids:
-            raise InvalidRequestError("on TensorRT-LLM, ignore_eos would switch stop_token_ids off too")
-        body = {
-            "model": self.model_name(adapter),
-            "prompt": prompt,
-            "n": request.n,
-            "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
-            "top_p": request.top_p,
-            "top_k": request.top_k or 0,
-            "stop_token_ids": request.stop_token_ids,
-            "ignore_eos": request.ignore_eos,
+            refuse("ignore_eos", "on TensorRT-LLM it would switch stop_token_ids off too")
+        width = self.config.trtllm.beam_width
+        if (request.beams or 1) != width:
+            refuse(f"beams={request.beams}", f"spec.engine.trtllm.beamWidth is {width} for all requests")
+
+    async def generate(self, job: Job, take: Take) -> None:
+        options = job.options
+        if any(len(run) > 1 for run in job.bad_runs):
+            refuse("bad_words of several tokens", "TensorRT-LLM can only bias single tokens")
+        body = penalties_of(options) | {
+            "model": self.model_name(job.adapter),
+            "prompt": job.prompt,
+            "n": job.n,
+            "max_tokens": job.max_tokens,
+            "min_tokens": job.min_tokens,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+            "top_k": options.top_k or 0,
+            "min_p": options.min_p,
+            "seed": job.seed,
+            "logit_bias": options.logit_bias | {token: -100 for (token,) in job.bad_runs} or None,
+            "stop": job.stop,
+            "include_stop_str_in_output": True,
+            "stop_token_ids": job.stop_token_ids,
+            "ignore_eos": options.ignore_eos,
             "logprobs": 1,  # To it, 0 means none.
             "detokenize": False,  # A reply has either ids or text.
+            "return_context_logits": options.logits == "prompt",
         }
-        label, reply = self._label, await self._call(_COMPLETIONS, await self.adapt(_COMPLETIONS, body, salt))
-        return [
-            sample(
-                choice["token_ids"],
-                choice["logprobs"]["token_logprobs"],
-                [{"version": label, "start": 0, "end": len(choice["token_ids"])}],
-                self._tokenizer.decode(choice["token_ids"]),
-                choice["finish_reason"],
+        label, reply = (
+            self._label,
+            await self._call(COMPLETIONS, await self.adapt(COMPLETIONS, body, job.salt)),
+        )
+        for index, choice in enumerate(reply["choices"]):
+            tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+            chunk = Chunk(
+                index, tokens, logprobs, [Labelled(label, len(tokens))], finish_of(choice["finish_reason"])
             )
-            for choice in reply["choices"]
-        ]
+            if options.logits:
+                chunk.logits = array_of(np.array(choice["context_logits"], np.float32))
+            take(chunk)
+
+    async def score(self, tokens: list[int], salt: str, adapter: int | None) -> list[float]:
+        refuse("scoring", "TensorRT-LLM has no logprobs of a prompt; ask `generate` for its logits")

@@ -1,23 +1,87 @@
 """vLLM."""
 
+import base64
+import io
 from pathlib import Path
 
 import msgspec
+import numpy as np
+import xxhash
 
 from enginefleet.api.adapters import MAX_ADAPTERS
 from enginefleet.api.agent import EngineConfig
+from enginefleet.api.base import Json
 from enginefleet.api.errors import EngineFailedError, LoadFailedError
-from enginefleet.api.generation import GenerateRequest, Sample
+from enginefleet.api.generation import MAX_TOP_LOGPROBS, GenerateRequest
 from enginefleet.api.revision import Stamp
-from enginefleet_engine.drivers.base import HOST, Driver, adapter_name, label_of, ranks_address, sample
+from enginefleet_engine.drivers.base import (
+    CHAT,
+    HOST,
+    Driver,
+    adapter_name,
+    images_in,
+    label_of,
+    penalties_of,
+    ranks_address,
+)
+from enginefleet_engine.drivers.jobs import (
+    MAX_BAD_RUNS,
+    MAX_BAD_TOKENS,
+    Chunk,
+    Job,
+    Labelled,
+    Take,
+    array_of,
+    finish_of,
+    refuse,
+)
+from enginefleet_engine.drivers.lexicon import generation_config
+from enginefleet_engine.plugin.orders import OWN_FIELD
 
 _CPU_KV_CACHE = "1G"
+_GENERATE = "/inference/v1/generate"
+_MAX_STOP_WORDS = 4
+_MAX_IDS = {"logit_bias": 1024, "allowed_token_ids": 1024, "stop_token_ids": 100}
+"""A worker dies of more. It has room for 128 stop tokens, the model's own included."""
+_DEFAULTS = "repetition_penalty presence_penalty frequency_penalty temperature top_k top_p min_p"
+
+
+class _Logprob(msgspec.Struct, gc=False):
+    token_id: int
+    logprob: float
+
+
+class _Entry(_Logprob, gc=False):
+    top_logprobs: list[_Logprob] = []
+
+
+class _Logprobs(msgspec.Struct, gc=False):
+    content: list[_Entry]
+
+
+class _Choice(msgspec.Struct, gc=False):
+    index: int
+    token_ids: list[int]
+    logprobs: _Logprobs
+    finish_reason: str | None = None
+    weight_versions: list[Labelled] | None = None
+    routed_experts: str | None = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    choices: list[_Choice]
+    prompt_token_ids: list[int] | None = None
+
+
+_EVENT = msgspec.json.Decoder(_Event)
 
 
 class VllmDriver(Driver):
     package = "vllm"
     key_variable = "VLLM_API_KEY"
     loop_path = "/is_paused"
+    forks = False  # It shares the prompt's cache anyway, and refuses an n above its batch size.
+    takes_images = True
     supported = "0.36"
 
     @classmethod
@@ -26,6 +90,8 @@ class VllmDriver(Driver):
             "VLLM_SERVER_DEV_MODE": "1",  # The pause and reload routes.
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if config.lora_rank else "0",
             "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_MAX_NUM_BAD_WORDS": str(MAX_BAD_RUNS),
+            "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS": str(MAX_BAD_TOKENS),
             # Or it opens a socket to a public address to learn its own.
             "VLLM_HOST_IP": ranks_address(config),
         }
@@ -50,6 +116,7 @@ class VllmDriver(Driver):
             f"--seed={meeting.seed}",
             "--worker-cls=enginefleet_engine.plugin.vllm.Worker",
             "--logprobs-mode=raw_logprobs",
+            f"--max-logprobs={MAX_TOP_LOGPROBS}",
             "--enable-scale-out",  # The token-in, token-out route.
             "--disable-uvicorn-access-log",
         ]
@@ -106,33 +173,103 @@ class VllmDriver(Driver):
         async with self._open("POST", "/v1/unload_lora_adapter", body, EngineFailedError):
             return
 
-    async def generate(
-        self, request: GenerateRequest, prompt: list[int], salt: str, adapter: int | None = None
-    ) -> list[Sample]:
-        sampling = {
-            "n": request.n,
-            "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
-            "top_p": request.top_p,
-            "top_k": request.top_k or 0,
-            "stop_token_ids": request.stop_token_ids,
-            "ignore_eos": request.ignore_eos,
-            "logprobs": 0,
+    def check(self, request: GenerateRequest) -> None:
+        _check_counts(dict(request))
+        if request.temperature and not 0.01 <= request.temperature <= 2:
+            refuse("this temperature", "vLLM takes 0, or 0.01 to 2")
+        if request.logits:
+            refuse("logits", "vLLM does not give them; top_logprobs may do")
+        if request.routed_experts and not self.has_argument("--enable-return-routed-experts"):
+            refuse("routed_experts", "the engine needs the argument --enable-return-routed-experts")
+
+    async def generate(self, job: Job, take: Take) -> None:
+        options = job.options
+        stop = job.stop[:_MAX_STOP_WORDS] if options.routed_experts else ()
+        sampling = penalties_of(options) | {
+            "n": job.n,
+            "max_tokens": job.max_tokens,
+            "min_tokens": job.min_tokens,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+            "top_k": options.top_k or 0,
+            "min_p": options.min_p,
+            "seed": job.seed,
+            "logit_bias": options.logit_bias or None,
+            "allowed_token_ids": options.allowed_token_ids,
+            "stop": stop,
+            "detokenize": bool(stop),
+            "stop_token_ids": job.stop_token_ids,
+            "ignore_eos": options.ignore_eos,
+            "logprobs": options.top_logprobs,
+            "stream_interval": job.interval,
+            "extra_args": {OWN_FIELD: job.bad_runs} if job.bad_runs else None,
         }
-        body = {
-            "token_ids": prompt,
-            "sampling_params": sampling,
-            "cache_salt": salt,
-            "output_mode": "text",
-            "model": self.model_name(adapter),
-        }
-        return [
-            sample(
-                choice["token_ids"],
-                [entry["logprob"] for entry in choice["logprobs"]["content"]],
-                choice["weight_versions"],
-                choice["text"],
-                choice["finish_reason"],
-            )
-            for choice in (await self._call("/inference/v1/generate", body))["choices"]
-        ]
+        if options.regex or options.json_schema is not None:
+            sampling["structured_outputs"] = {"regex": options.regex, "json": options.json_schema}
+        body = self._request(job.prompt, sampling, job.salt, job.adapter)
+        if options.images:
+            parts = [{"type": "image_url", "url": url, "uuid": _key(url, job.salt)} for url in options.images]
+            body |= {"content_parts": parts, "return_token_ids": True}
+
+        def pass_on(event: _Event) -> bool:
+            return any(take(_chunk(each, event.prompt_token_ids, options)) for each in event.choices)
+
+        await self._stream(_GENERATE, body, _EVENT, pass_on)
+
+    async def score(self, tokens: list[int], salt: str, adapter: int | None) -> list[float]:
+        """The last token is asked for as the next one, so that the sequence may fill the whole context."""
+        sampling = {"max_tokens": 1, "prompt_logprobs": 0, "logprobs": 1, "logprob_token_ids": tokens[-1:]}
+        body = self._request(tokens[:-1], sampling | {"detokenize": False}, salt, adapter)
+        reply = await self._call(_GENERATE, body)
+        rows = zip(tokens[1:-1], reply["prompt_logprobs"][1:], strict=True)
+        following = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+        last = next(each["logprob"] for each in following if each["token_id"] == tokens[-1])
+        return [*(row[str(token)]["logprob"] for token, row in rows), last]
+
+    def _request(self, prompt: list[int], sampling: Json, salt: str, adapter: int | None) -> Json:
+        model = self.model_name(adapter)
+        return {"token_ids": prompt, "sampling_params": sampling, "cache_salt": salt, "model": model}
+
+    async def adapt(self, path: str, body: Json, salt: str) -> Json:
+        _check_counts(body)
+        for part in images_in(body):
+            part["uuid"] = _key(part["image_url"]["url"], salt)
+        return await super().adapt(path, body, salt)
+
+    def sampling_defaults(self, path: str) -> Json | None:
+        config = generation_config(self.outline)
+        if self.has_argument("--generation-config", "--override-generation-config"):
+            return None
+        defaults = {name: config.get(name) for name in _DEFAULTS.split()}
+        return defaults | ({"max_tokens": config.get("max_new_tokens")} if path == CHAT else {})
+
+    async def parse(self, body: Json, prompt: list[int], tokens: list[int]) -> Json:
+        choice = {"index": 0, "token_ids": tokens, "finish_reason": "length"}  # So that none is cut off.
+        given = {"generate_response": {"choices": [choice]}, "prompt_token_ids": prompt, "chat_request": body}
+        return dict((await self._call(f"{CHAT}/derender", given))["choices"][0]["message"])
+
+
+def _check_counts(fields: Json) -> None:
+    for name, most in _MAX_IDS.items():
+        if isinstance(given := fields.get(name), list | dict) and len(given) > most:
+            refuse(f"{name} with {len(given)} ids", f"vLLM takes {most}")
+
+
+def _key(image: str, salt: str) -> str:
+    """vLLM caches what its vision encoder makes of an image under this. By default it has no salt."""
+    return f"{salt}-{xxhash.xxh3_128_hexdigest(image.encode())}"
+
+
+def _chunk(choice: _Choice, prompt: list[int] | None, options: GenerateRequest) -> Chunk:
+    entries, count = choice.logprobs.content, options.top_logprobs
+    logprobs, finish = [entry.logprob for entry in entries], finish_of(choice.finish_reason)
+    chunk = Chunk(
+        choice.index, choice.token_ids, logprobs, choice.weight_versions or [], finish, prompt=prompt
+    )
+    for entry in entries if count else ():  # The sampled token is among them, however unlikely.
+        best = sorted(entry.top_logprobs, key=lambda each: -each.logprob)[:count]
+        chunk.top.append({each.token_id: each.logprob for each in best})
+    if choice.routed_experts and options.routed_experts:
+        saved = io.BytesIO(base64.b64decode(choice.routed_experts))
+        chunk.routed_experts = array_of(np.load(saved, allow_pickle=False))
+    return chunk

@@ -15,6 +15,8 @@ from enginefleet.weights.outline import Outline, TensorSpec
 SOCKETS_ENV = "ENGINEFLEET_WORKER_SOCKETS"
 RANKS_ENV = "ENGINEFLEET_WORKERS_PER_POD"
 RELOAD_PREFIX = "enginefleet-reload-"
+OWN_FIELD = "enginefleet"
+"""Where a request carries, among an engine\'s free-form parameters, what only the plug-in reads."""
 SWAP_ENV = "ENGINEFLEET_WORKER_SWAPS"
 
 

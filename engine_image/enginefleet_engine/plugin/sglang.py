@@ -7,14 +7,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from enginefleet.api.errors import LoadFailedError
+from enginefleet_engine.plugin import sglang_replies as replies
 from enginefleet_engine.plugin.orders import SOCKETS_ENV
 from enginefleet_engine.plugin.reloads import Reloads
+from enginefleet_engine.plugin.sglang_sampling import RawLogprobs, Rules
 
 if TYPE_CHECKING:
     from enginefleet_engine.plugin.swap import Swapper
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _UPDATER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
+_CHAT = "sglang.srt.entrypoints.openai.serving_chat.OpenAIServingChat"
+_PROCESSOR = "sglang.srt.sampling.custom_logit_processor.CustomLogitProcessor"
+_STREAM = "sglang.srt.managers.scheduler_components.output_streamer._GenerationStreamAccumulator"
 
 
 def register() -> None:
@@ -27,6 +32,15 @@ def register() -> None:
     HookRegistry.register(f"{_SCHEDULER}.record_weight_version_change", hooks.change, HookType.AROUND)
     HookRegistry.register(f"{_SCHEDULER}.process_batch_result", hooks.step_done)
     HookRegistry.register(f"{_UPDATER}.update_weights_from_disk", hooks.reload, HookType.AROUND)
+    raw = RawLogprobs()
+    HookRegistry.register(
+        "sglang.srt.sampling.sampling_pipeline.SamplingPipeline.sample", raw.keep, HookType.BEFORE
+    )
+    HookRegistry.register("sglang.srt.layers.sampler.Sampler.forward", raw.use, HookType.AROUND)
+    HookRegistry.register(f"{_PROCESSOR}.from_str", lambda *_: Rules(), HookType.REPLACE)
+    HookRegistry.register(f"{_STREAM}.accept", replies.add_versions)
+    HookRegistry.register(f"{_CHAT}._generate_stream_content", replies.add_token_ids, HookType.AROUND)
+    HookRegistry.register(f"{_CHAT}._chat_completion_response", replies.parse_given, HookType.AROUND)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Token-in, token-out generation."""
 
+from functools import cache
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
@@ -19,10 +20,13 @@ NATIVE_PATHS = (
     "/v1/chat/completions/render",
 )
 MAX_TOP_LOGPROBS = 128
+MAX_REPLY_VALUES = 1 << 23
+"""Of n times the sum of the prompt's tokens, the new ones and their top logprobs."""
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(min_length=1)]
 Text = Annotated[str, Field(min_length=1)]
+Word = Annotated[Text, Field(max_length=1024)] | Annotated[TokenIds, Field(max_length=1024)]
 FinishReason = Literal["stop", "length"]
 
 
@@ -59,10 +63,10 @@ class GenerateRequest(_Request):
     regex: Text | None = None
     seed: int | None = Field(None, ge=0, lt=2**62)
     """Of the first sample. Sample i has this plus i."""
-    stop: list[Text | TokenIds] = Field(default_factory=list, max_length=256)
+    stop: list[Word] = Field(default_factory=list, max_length=256)
     """Words, or runs of tokens. What ends a sample is part of its tokens, and not of its text."""
     stop_token_ids: list[TokenId] = Field(default_factory=list)
-    bad_words: list[Text | TokenIds] = Field(default_factory=list, max_length=256)
+    bad_words: list[Word] = Field(default_factory=list, max_length=256)
     ignore_eos: bool = False
     beams: int | None = Field(None, ge=2, le=1024)
     """Search this many beams, and give the best `n`."""
@@ -77,6 +81,16 @@ class GenerateRequest(_Request):
     images: list[Text] = Field(default_factory=list, max_length=64)
     """As `data:` URLs."""
     encoder_prompt: Text | TokenIds | None = None
+
+    def chosen(self, *names: str) -> list[str]:
+        """Those of these fields that do not have their default."""
+        defaults = _default_request()
+        return [name for name in names if getattr(self, name) != getattr(defaults, name)]
+
+
+@cache
+def _default_request() -> GenerateRequest:
+    return GenerateRequest(prompt=[0])
 
 
 class ScoreRequest(_Request):

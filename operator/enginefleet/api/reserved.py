@@ -20,7 +20,7 @@ FLAGS: dict[str, dict[str, str]] = {
         "nnodes n node-rank r": _PARALLEL,
         "host port uds api-key ssl-* config grpc headless master-addr master-port seed worker-cls "
         "distributed-executor-backend api-server-count asc logprobs-mode enable-scale-out "
-        "kv-transfer-config weight-transfer-config": _AGENT,
+        "max-logprobs kv-transfer-config weight-transfer-config": _AGENT,
     },
     "sglang": {
         "model-path tokenizer-path load-format": _SOURCE,
@@ -31,7 +31,8 @@ FLAGS: dict[str, dict[str, str]] = {
         "tp-size tensor-parallel-size pp-size pipeline-parallel-size dp-size data-parallel-size attn-dp-size "
         "attention-data-parallel-size ep-size expert-parallel-size nnodes node-rank device": _PARALLEL,
         "host port api-key admin-api-key ssl-* config grpc-mode dist-init-addr nccl-init-addr random-seed "
-        "weight-version skip-tokenizer-init disaggregation-mode "
+        "weight-version skip-tokenizer-init disaggregation-mode incremental-streaming-output "
+        "enable-custom-logit-processor "
         "enable-dp-attention-local-control-broadcast": _AGENT,
     },
     "trtllm": {
@@ -60,6 +61,8 @@ VARIABLES = (
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     "VLLM_API_KEY",
     "VLLM_HOST_IP",
+    "VLLM_MAX_BAD_WORDS_TOTAL_TOKENS",
+    "VLLM_MAX_NUM_BAD_WORDS",
     "VLLM_NO_USAGE_STATS",
     "VLLM_PLUGINS",
     "VLLM_SERVER_DEV_MODE",

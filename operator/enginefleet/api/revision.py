@@ -91,6 +91,8 @@ class Revision(Intent):
     """The source as it was resolved: a hub branch becomes its commit."""
     restored: bool = False
     """The fleet has gone back to it from a version that was given up."""
+    rewound_at: int = 0
+    """The serial with which a trainer last went back. No request from before it may go on."""
     commit: Commit | None = None
     """How the engine that stood still the longest took it. Absent if all engines started with it."""
 

@@ -83,6 +83,9 @@ def _aim(weights: Weights, intent: Intent | None, engines: Sequence[Engine], cou
         return weights.replace(target=None, phase=None)
     digest = intent.published.digest if intent.published else None
     target = Revision(**dict(intent), serial=weights.serial + 1, digest=digest)
+    if active := weights.active:
+        rewinds = intent.published and (intent.published.rewind or intent.version < active.version)
+        target = target.replace(rewound_at=target.serial if rewinds else active.rewound_at)
     # A version that comes back, as after `git revert`, must be what it was, even if its source has changed.
     if earlier := next((each for each in course.history if intent.means(each)), None):
         target = target.replace(digest=earlier.digest, pinned_source=earlier.pinned_source)
