@@ -14,15 +14,9 @@ from tests.support.models import PROMPT, SMOL, assert_made_by
 from tests.support.stock import http
 
 
-def serve_model(served, seed):
-    if served.by_version[served.client.version] is not served.models.model(seed):
-        version = served.next_version(served.models.model(seed))
-        served.client.publish(served.by_version[version], version=version)
-
-
 @pytest.fixture(autouse=True)
 def _same_weights_in_every_run(served):
-    serve_model(served, 3)
+    served.serve(served.models.model(3))
 
 
 def test_generate_returns_groups_of_experiences_in_order(served):
@@ -87,7 +81,7 @@ def test_completions_stream_and_name_their_weights(served):
 
 
 def test_chat_streams_and_names_its_weights(served):
-    serve_model(served, 4)  # After a reload, SGLang calls the model by the checkpoint's path.
+    served.serve(served.models.model(4))  # After a reload, SGLang calls the model by the checkpoint's path.
     client = served.openai()
     request = {
         "model": "policy",
@@ -153,7 +147,7 @@ def test_a_client_that_leaves_stops_the_engines_work(served):
         ({"prompt": "Hi", "session_params": {"id": "a"}}, 400, "session_params"),
         ({"prompt": [[5], [49152]]}, 400, "from 0 to 49151"),
         ({"prompt": [5, "49152"]}, 400, "mixes"),
-        ({"messages": [{"content": [{"type": "image_url"}]}]}, 400, "text only"),
+        ({"messages": [{"content": [{"type": "video_url"}]}]}, 400, "text only"),
         (b" " * (33 << 20), 413, "over"),
     ],
     ids=[

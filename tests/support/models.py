@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 from functools import cache
+from itertools import pairwise
 
 import pytest
 import torch
@@ -73,6 +74,27 @@ def nudged(model, share=0.01):
     return model
 
 
+@cache
+@torch.no_grad()
+def reciting(models, tokenizer, *scripts):
+    """A model that follows each cue with its text and its end. It looks at the last token alone."""
+    model = copy.deepcopy(models.model(0))
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    for cue, text in scripts:
+        chain = [*tokenizer.encode(cue), *tokenizer.encode(text), tokenizer.eos_token_id]
+        assert len(set(chain)) == len(chain), tokenizer.convert_ids_to_tokens(chain)
+        for token, following in pairwise(chain):
+            model.lm_head.weight[following] += 2 * model.model.embed_tokens.weight[token]
+    return model
+
+
+@torch.no_grad()
+def logprobs_of(model, tokens):
+    return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
 def with_lora(model, **settings):
     """A copy with a random adapter, which shows in the logprobs."""
     import peft
@@ -90,13 +112,19 @@ def edit_json(path, **changes):
 
 @torch.no_grad()
 def assert_made_by(sample, models_by_version, *, greedy=True):
-    """Replay a sample in transformers, each token under the version reported for it, on one KV cache."""
+    """Replay a sample in transformers, each token under the version reported for it.
+
+    The KV cache is kept across an update, and computed anew where another engine took over.
+    """
     from transformers import DynamicCache
 
     past, done = DynamicCache(), 0
     versions, start = sample.versions, sample.prompt_length
-    ends = [i for i in range(1, len(versions) + 1) if i == len(versions) or versions[i] != versions[i - 1]]
+    changes = (i for i in range(1, len(versions)) if versions[i] != versions[i - 1])
+    ends = sorted({*changes, *sample.resumed_at, len(versions)})
     for first, end in zip([0, *ends], ends, strict=False):
+        if first in sample.resumed_at:
+            past, done = DynamicCache(), 0
         inputs = torch.tensor([sample.tokens[done : start + end - 1]])
         model, done = models_by_version[versions[first]], start + end - 1
         logits = model(inputs, cache=past, logits_to_keep=end - first).logits[0].log_softmax(-1)

@@ -53,6 +53,7 @@ class Served:
         sync=None,
         source=None,
         spec=None,
+        args=(),
         **architecture,
     ):
         with Cluster.in_new_namespace(home) as cluster:
@@ -67,7 +68,7 @@ class Served:
                         "maxModelLen": 4096,
                         "credentialsSecret": "bucket",
                     },
-                    engine={"type": engine},
+                    engine={"type": engine, "args": list(args)},
                     bundle={"device": "cpu"} | (bundle or {}),
                     sync=sync or {},
                     **spec or {},
@@ -145,6 +146,13 @@ class Served:
         version = self.next_version()
         assert (client or self.client).publish(self.by_version[version], version=version).version == version
         return version
+
+    def is_serving(self, model):
+        return self.by_version.get(self.client.version) is model
+
+    def serve(self, model):
+        if not self.is_serving(model):
+            self.client.publish(model, version=self.next_version(model))
 
     def step(self, client=None, share=0.01):
         """Publish the served weights with a share of their elements changed, as a training step would."""

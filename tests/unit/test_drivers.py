@@ -2,13 +2,12 @@ from importlib import metadata
 
 import pytest
 
-from enginefleet.api.errors import EngineFailedError, UnsupportedEngineError
+from enginefleet.api.errors import UnsupportedEngineError
 from enginefleet.api.names import POD_IP_ENV
 from enginefleet.api.reserved import VARIABLES, owner_of
 from enginefleet.local.downloads import engine_recipe
 from enginefleet_engine.agent.process import clear_shared_memory
 from enginefleet_engine.drivers import DRIVERS
-from enginefleet_engine.drivers.base import sample
 from tests.support.drivers import driver
 from tests.support.serving import ENGINES
 
@@ -84,16 +83,3 @@ def test_what_a_killed_engine_left_in_shared_memory_is_gone_before_the_next_star
         (tmp_path / name).touch()
     clear_shared_memory(tmp_path)
     assert [each.name for each in tmp_path.iterdir()] == ["a-sidecars-own"]
-
-
-def test_a_sample_that_is_cut_off_or_unlabelled_is_no_sample():
-    span = {"version": "3:7", "start": 0, "end": 1}
-    assert sample([5], [-1.0], [span], "a", "stop").spans[0].to_json() == {
-        "version": 7,
-        "serial": 3,
-        "length": 1,
-    }
-    with pytest.raises(EngineFailedError, match="abort"):
-        sample([5], [-1.0], [span], "a", "abort")
-    with pytest.raises(EngineFailedError, match="differ in number"):
-        sample([5, 6], [-1.0, -1.0], [span], "a", "stop")

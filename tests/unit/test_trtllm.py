@@ -8,10 +8,12 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from enginefleet.api.errors import InvalidRequestError
+from enginefleet.api.errors import InvalidRequestError, UnsupportedError
 from enginefleet.api.generation import GenerateRequest
 from enginefleet.api.revision import Stamp
 from enginefleet.weights.folder import read_folder
+from enginefleet_engine.agent.sampling import Sampling
+from enginefleet_engine.drivers.jobs import values_of
 from tests.support.drivers import driver
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -102,6 +104,29 @@ async def test_a_request_at_the_limits_gets_its_beams_its_adapter_and_nothing_of
     assert ("lora_request" in first, first["seed"] == second["seed"]) == (False, False)
 
 
+async def generate(own, **options):
+    sampling = await Sampling.prepare(own, GenerateRequest(prompt=[5], **options), [5], "salt")
+    await sampling.run()
+    return sampling.samples()
+
+
+async def test_what_generate_cannot_do_there_is_refused_by_name(outline):
+    own = driver("trtllm", outline=outline)
+    for name, value in {
+        "beams": 2,
+        "bad_words": [[5, 6]],
+        "logits": "reply",
+        "top_logprobs": 1,
+        "regex": "a",
+        "allowed_token_ids": [5],
+        "routed_experts": True,
+    }.items():
+        with pytest.raises(UnsupportedError, match=name):
+            await generate(own, **{name: value})
+    with pytest.raises(UnsupportedError, match="scoring"):
+        await own.score([5, 6], "salt", None)
+
+
 async def test_beams_of_unequal_length_come_back_whole_with_text_and_versions(outline):
     async def complete(request):
         body = json.loads(await request.read())
@@ -110,18 +135,20 @@ async def test_beams_of_unequal_length_come_back_whole_with_text_and_versions(ou
         assert (body["detokenize"], body["logprobs"], body["prompt"]) == (False, 1, [5])
         choices = [
             {"token_ids": ids, "logprobs": {"token_logprobs": [-1.0] * len(ids)}, "finish_reason": "length"}
-            for ids in [await own.tokenize(text) for text in texts]
+            for ids in [await own.encode(text) for text in texts]
         ]
-        return web.json_response({"choices": choices})
+        assert (body["best_of"], body["n"], body["return_context_logits"]) == (3, 2, True)
+        return web.json_response({"choices": [each | {"context_logits": [[0.5, 2]]} for each in choices]})
 
     app, texts = web.Application(), ["a", "café au lait"]
     app.add_routes([web.post(COMPLETIONS, complete)])
     async with TestServer(app) as server, aiohttp.ClientSession() as session:
         own = driver("trtllm", trtllm=SETTINGS, outline=outline, session=session, port=server.port)
         await own.label(Stamp(version=7, serial=3))
-        samples = await own.generate(GenerateRequest(prompt=[5], n=2), [5], "salt")
+        samples = await generate(own, n=2, beams=3, logits="prompt")
         with pytest.raises(InvalidRequestError, match="a field is wrong"):
-            await own.generate(GenerateRequest(prompt=[5], max_tokens=1), [5], "salt")
+            await generate(own, beams=3, max_tokens=1)
+    assert values_of(samples[0].logits).tolist() == [[0.5, 2]]
     assert [each.text for each in samples] == texts
     assert [[(span.version, span.length) for span in each.spans] for each in samples] == [
         [(7, len(each.tokens))] for each in samples

@@ -20,6 +20,7 @@ END = b"data: " + DONE + b"\n\n"
 _OBJECT_START = re.compile(rb"^((?:data: )?\{)(?=\")", re.MULTILINE)
 # Inside a JSON string the quotes would be escaped, so these cannot match generated text.
 _LABEL = re.compile(rb'(?<!\\)("(?:weight_)?version": ?")\d+:')
+_ID = re.compile(rb'\{"id":"[^"]*"')
 _TOKEN_IDS = re.compile(rb',"(?:prompt_)?token_ids":(?:null|\[[0-9,]*\])')
 
 
@@ -72,7 +73,7 @@ async def follow(visit: Visit, upstream: ClientResponse, edit: Callable[[bytes],
     held: list[bytes] = []
     lines: list[Line] = []
     closing: list[bytes] = []
-    lengths, longest, has_started = dict[int, int](), 0, False
+    lengths, longest, has_started, opening = dict[int, int](), 0, False, b""
     async for events in serving.events_of(upstream):
         finished = 0
         for data in payloads(events):
@@ -81,6 +82,9 @@ async def follow(visit: Visit, upstream: ClientResponse, edit: Callable[[bytes],
                 await upstream.read()  # So that the connection can be used again.
                 return
             event = visit.driver.read(data, _EVENT)
+            if own := _ID.match(data):  # SGLang gives each choice another.
+                opening = opening or own[0]
+                data = opening + data[own.end() :]
             if not event.choices:
                 closing += [data] if bytes(event.usage) != b"null" else []
                 continue

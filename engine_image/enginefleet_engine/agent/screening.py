@@ -26,6 +26,9 @@ _SAMPLING = (
     "top_p top_k min_p repetition_penalty presence_penalty frequency_penalty logit_bias allowed_token_ids "
     "json_schema regex bad_words images routed_experts"
 )
+_BOUNDS = {"temperature": (0, 100), "repetition_penalty": (0.01, 100)}
+"""Beyond them, logits stop being numbers."""
+_GUIDES = ("regex", "ebnf", "json_schema", "response_format", "tool_choice")
 _MAX_BEAMS = MAX_TOP_LOGPROBS // 2
 
 
@@ -112,6 +115,13 @@ def check_harmless(fields: Json) -> None:
     """SGLang has no limit on logprobs, and aborts all requests whose ids begin with a given one."""
     if fields.get("rid"):
         raise InvalidRequestError("rid is not supported: ending that request could end others")
+    for name, (least, most) in _BOUNDS.items():
+        if isinstance(value := fields.get(name), int | float) and not least <= value <= most:
+            raise InvalidRequestError(f"{name} must be from {least} to {most}")
+    if fields.get("min_tokens") or fields.get("min_new_tokens"):
+        for name in _GUIDES:
+            if fields.get(name) not in (None, "auto", "none", {"type": "text"}):
+                refuse(f"min_tokens with {name}", "together they could leave no token to choose")
     for name in _LOGPROB_FIELDS:
         given = fields.get(name)
         rows = given if isinstance(given, list) and given and isinstance(given[0], list) else [given]

@@ -191,6 +191,6 @@ def _sample(
     for row, slot in enumerate(slots.tolist()):
         if temperatures[slot] > 0:
             generator = torch.Generator().manual_seed(hash((int(seeds[slot]), int(positions[row]))))
-            odds = (logits[row].float() / (temperatures[slot] if scale else 1)).softmax(-1)
+            odds = (logits[row].float() / (temperatures[slot] if scale else 1)).nan_to_num().softmax(-1)
             chosen[row] = torch.multinomial(odds, 1, generator=generator)
     return chosen
