@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from enginefleet.api.channel import Call
 from enginefleet.api.errors import EngineFailedError, InvalidRequestError
 from enginefleet.api.revision import Stamp
 from enginefleet.api.strategy import Canary
@@ -16,7 +17,7 @@ async def test_only_the_engines_own_failures_count_against_a_canary():
     gate.open(SimpleNamespace())
     for kind in [InvalidRequestError] * 5 + [EngineFailedError] * 3:
         with pytest.raises(kind):
-            async with gate.admit(0):
+            async with gate.admit(Call(0, "", b"")):
                 raise kind
     assert [str(each) if each else None for each in verdicts] == [
         None,
