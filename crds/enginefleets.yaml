@@ -979,6 +979,12 @@ spec:
                         description: The fleet has gone back to it from a version that was given up.
                         type: boolean
                         default: false
+                      rewoundAt:
+                        description: The serial with which a trainer last went back. No request from before it may
+                          go on.
+                        type: integer
+                        format: int64
+                        default: 0
                       commit:
                         required:
                         - method
@@ -1071,6 +1077,12 @@ spec:
                         description: The fleet has gone back to it from a version that was given up.
                         type: boolean
                         default: false
+                      rewoundAt:
+                        description: The serial with which a trainer last went back. No request from before it may
+                          go on.
+                        type: integer
+                        format: int64
+                        default: 0
                       commit:
                         required:
                         - method
@@ -1171,6 +1183,12 @@ spec:
                         description: The fleet has gone back to it from a version that was given up.
                         type: boolean
                         default: false
+                      rewoundAt:
+                        description: The serial with which a trainer last went back. No request from before it may
+                          go on.
+                        type: integer
+                        format: int64
+                        default: 0
                       commit:
                         required:
                         - method
@@ -1397,6 +1415,12 @@ spec:
                           description: The fleet has gone back to it from a version that was given up.
                           type: boolean
                           default: false
+                        rewoundAt:
+                          description: The serial with which a trainer last went back. No request from before it
+                            may go on.
+                          type: integer
+                          format: int64
+                          default: 0
                         commit:
                           required:
                           - method
@@ -1489,6 +1513,12 @@ spec:
                           description: The fleet has gone back to it from a version that was given up.
                           type: boolean
                           default: false
+                        rewoundAt:
+                          description: The serial with which a trainer last went back. No request from before it
+                            may go on.
+                          type: integer
+                          format: int64
+                          default: 0
                         commit:
                           required:
                           - method

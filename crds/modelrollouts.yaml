@@ -363,6 +363,12 @@ spec:
                       description: The fleet has gone back to it from a version that was given up.
                       type: boolean
                       default: false
+                    rewoundAt:
+                      description: The serial with which a trainer last went back. No request from before it may
+                        go on.
+                      type: integer
+                      format: int64
+                      default: 0
                     commit:
                       required:
                       - method

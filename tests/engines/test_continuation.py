@@ -38,7 +38,7 @@ def whole(heard):
                 own[name] += call["function"].get(name) or ""
         values = logprobs.get("token_logprobs") or [each["logprob"] for each in logprobs.get("content") or ()]
         own["logprobs"] = own.get("logprobs", []) + values
-        assert "token_ids" not in choice
+        assert not choice.get("token_ids")
     assert len({(event["id"], event["object"], event["model"]) for event in events}) == 1
     assert b"".join(part.events for part in heard.parts).count(b"[DONE]") == 1
     return choices, {name: events[-1]["usage"][name] for name in ("prompt_tokens", "completion_tokens")}

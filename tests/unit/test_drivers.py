@@ -66,6 +66,7 @@ def test_a_user_can_neither_undo_nor_lose_a_setting_in_silence(monkeypatch, tmp_
         "--gpu-memory-utilization",
         "--disable-uvicorn-access-log",
         "--sleep-on-idle",
+        "--enable-metrics",
         "--log-level-http",
         "--max-loras",
         "--max-cpu-loras",

@@ -31,7 +31,12 @@ async def search(sampling: Sampling, width: int) -> None:
         job = replace(
             sampling.job(beam.tokens, 1, None, 2), options=options, max_tokens=1, min_tokens=0, stop=()
         )
-        await sampling.driver.generate(job, lambda chunk: bool(chunks.append(chunk)))  # type: ignore[func-returns-value]
+
+        def take(chunk: Chunk) -> bool:
+            chunks.append(chunk)
+            return False
+
+        await sampling.driver.generate(job, take)
         if not chunks or not chunks[0].top or not chunks[0].labels:
             raise EngineFailedError("the engine's reply broke off")
         banned = endings.ids if len(beam.steps) < request.min_tokens else ()

@@ -28,7 +28,7 @@ _SAMPLING = (
 )
 _BOUNDS = {"temperature": (0, 100), "repetition_penalty": (0.01, 100)}
 """Beyond them, logits stop being numbers."""
-_GUIDES = ("regex", "ebnf", "json_schema", "response_format", "tool_choice")
+_GUIDES = ("regex", "ebnf", "json_schema", "structured_outputs", "response_format", "tool_choice")
 _MAX_BEAMS = MAX_TOP_LOGPROBS // 2
 
 

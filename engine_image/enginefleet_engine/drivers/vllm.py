@@ -177,6 +177,9 @@ class VllmDriver(Driver):
         _check_counts(dict(request))
         if request.temperature and not 0.01 <= request.temperature <= 2:
             refuse("this temperature", "vLLM takes 0, or 0.01 to 2")
+        if self.has_argument("--speculative-config"):
+            for name in request.chosen("json_schema", "regex"):
+                refuse(name, "with speculative decoding, vLLM would let it change the logprobs")
         if request.logits:
             refuse("logits", "vLLM does not give them; top_logprobs may do")
         if request.routed_experts and not self.has_argument("--enable-return-routed-experts"):

@@ -20,6 +20,8 @@ class Worker(StockWorker):  # type: ignore[misc]
         rank = parallel.data_parallel_index * parallel.world_size + self.rank
         self._reloads = Reloads()
         self._swapper = attach(rank, self.device, self.get_model(), self._reloads)
+        if getattr(self.model_runner, "structured_outputs_worker", None):  # A pipeline's last stage alone.
+            _unmask_logprobs(self.model_runner.structured_outputs_worker, self.model_runner.sampler)
 
     def reload_weights(self, *arguments: Any, weights_path: str, **options: Any) -> None:
         with self._reloads.reading(weights_path) as path:
@@ -27,3 +29,24 @@ class Worker(StockWorker):  # type: ignore[misc]
 
     def enginefleet_commit(self, label: str) -> None:
         self._swapper.commit(label)
+
+
+def _unmask_logprobs(grammars: Any, sampler: Any) -> None:
+    """vLLM's "raw" logprobs come from logits that a grammar has masked. Restore them after sampling."""
+    mask, sample = grammars.apply_grammar_bitmask, sampler.sample
+    masked = raw = None
+
+    def mask_and_keep(logits: Any, *arguments: Any) -> None:
+        nonlocal masked, raw
+        masked, raw = logits, logits.clone()
+        mask(logits, *arguments)
+
+    def sample_and_restore(logits: Any, *arguments: Any, **options: Any) -> Any:
+        nonlocal masked, raw
+        result = sample(logits, *arguments, **options)
+        if logits is masked:
+            logits.copy_(raw)
+        masked = raw = None
+        return result
+
+    grammars.apply_grammar_bitmask, sampler.sample = mask_and_keep, sample_and_restore
