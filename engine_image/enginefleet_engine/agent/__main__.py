@@ -69,4 +69,5 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
 if __name__ == "__main__":
     # The agent reads tokenizers with transformers, which would import torch: 7 s and 230 MiB.
     sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     serving.run(main)

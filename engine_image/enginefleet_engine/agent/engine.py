@@ -67,7 +67,7 @@ class Engine:
         self._loading = False
 
     async def started(self) -> None:
-        await self.driver.lexicon()
+        await asyncio.wait([self.driver.reading])  # If the files are bad, the engine will say it better.
         while not await self._responds():
             await asyncio.sleep(0.25)
         await self._tidy()
