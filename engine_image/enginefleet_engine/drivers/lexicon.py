@@ -50,7 +50,7 @@ class Lexicon:
         configs = outline.config, outline.config.get("text_config") or {}, generation_config(outline)
         named = (tokenizer.eos_token_id, *(each.get("eos_token_id") for each in configs))
         ends = {token for ids in named for token in (ids if isinstance(ids, list) else [ids])}
-        self.eos: list[int] = sorted(token for token in ends - {None} if 0 <= token < outline.vocabulary)
+        self.eos = sorted(each for each in ends if isinstance(each, int) and 0 <= each < outline.vocabulary)
         self.special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self.has_template = bool(getattr(tokenizer, "chat_template", None))
         self.fingerprint = xxhash.xxh3_64_intdigest(
