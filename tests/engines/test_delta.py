@@ -105,6 +105,9 @@ def test_a_trainer_of_two_processes_publishes_sharded_weights_and_fails_as_one(s
         "InvalidWeights",
         "Swap",
         "VersionConflict",
+        "InvalidWeights",
+        "True",
+        "VersionConflict",
     ]
 
 

@@ -1,7 +1,8 @@
-"""One of two FSDP2 ranks. It prints how each of four publishes ended."""
+"""One of two FSDP2 ranks. It prints how each of its publishes ended."""
 
 import os
 import sys
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -24,17 +25,30 @@ def main(rank, folder, url, token, version):
                 raise OSError("the stream broke")
             yield pair
 
+    doubled = {name: tensor * 2 for name, tensor in model.state_dict().items()}
     with Fleet(url, token=token) as fleet:
         for weights, options in [
             ({"unknown": torch.zeros(1)} | model.state_dict(), {}),
             (failing_on_the_second_rank(), {"process_group": dist.group.WORLD}),
             (model, {}),
-            ({name: tensor * 2 for name, tensor in model.state_dict().items()}, {}),
+            (doubled, {}),
+            ({"unknown": torch.zeros(1)} | model.state_dict(), {"wait": False}),
         ]:
             try:
                 print(fleet.publish(weights, version=int(version), **options).commit.method)
             except FleetError as error:
                 print(error.code())
+        pending = fleet.publish(model, version=int(version), wait=False)
+        dist.all_reduce(torch.ones(1))  # As training would.
+        print(pending.result().version == int(version))
+        refused = fleet.publish(doubled, version=int(version), wait=False)
+        if rank == "0":  # The other rank is yet to be told, and must not be left alone in a collective.
+            with suppress(FleetError):
+                refused.result()
+        try:
+            fleet.publish(model, version=int(version))
+        except FleetError as error:
+            print(error.code())
     dist.destroy_process_group()
 
 
