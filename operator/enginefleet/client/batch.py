@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from enginefleet.api.errors import FleetError, InvalidRequestError
-from enginefleet.api.generation import GenerateRequest
+from enginefleet.api.generation import MAX_REPLY_VALUES, GenerateRequest
 from enginefleet.client.experience import Experience
 from enginefleet.client.images import data_url
 from enginefleet.client.options import (
@@ -36,8 +36,10 @@ class Want:
 
     def pieces(self) -> Iterator[range]:
         """Beams are one search."""
-        total = len(self.samples)
-        count = min(total, 1) if self.request.beams else -(-total // SAMPLES_PER_REQUEST)
+        request, total = self.request, len(self.samples)
+        # The length of a prompt that the engine encodes is not known here, so half is left for it.
+        fitting = MAX_REPLY_VALUES // 2 // ((request.max_tokens or 1) * (1 + request.top_logprobs))
+        count = min(total, 1) if request.beams else -(-total // max(min(fitting, SAMPLES_PER_REQUEST), 1))
         return (range(total * each // count, total * (each + 1) // count) for each in range(count))
 
     def missing(self) -> list[int]:

@@ -94,6 +94,12 @@ async def test_many_samples_are_spread_over_requests_and_no_seed_repeats():
     assert gateway.header(scheduling.ID_HEADER) == ["r/0", "r/1", "r/2"]
 
 
+async def test_large_samples_go_in_smaller_requests():
+    gateway = Gateway()
+    await gateway.client().generate(["a"], n=16, max_tokens=8000, top_logprobs=128)
+    assert gateway.asked == [("a", 4)] * 4
+
+
 async def test_beams_are_one_search():
     gateway = Gateway()
     groups = await gateway.client().generate(["a", "a"], n=20, beams=20)
