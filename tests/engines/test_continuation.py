@@ -160,6 +160,7 @@ def test_tool_calls_reach_the_openai_client_and_survive_every_seam(scripted):
         == CALL
     )
 
+    assert all(part.stays for part in Agent(scripted, 0).call(CHAT, request | STREAM).parts)
     streamed = assert_goes_on(scripted, CHAT, request | STREAM, every)[0]
     assert (streamed["name"], json.loads(streamed["arguments"]), streamed["finish"]) == (
         "add",

@@ -12,6 +12,7 @@ from enginefleet.api import errors
 from enginefleet.api.generation import ENCODE_PATH, GENERATE_PATH, SCORE_PATH
 from tests.support.calls import Agent
 from tests.support.models import PROMPT, TOLERANCE, assert_made_by, logprobs_of
+from tests.support.stock import http
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
 PIXEL = "data:image/png;base64,AAAA"
@@ -238,10 +239,13 @@ def test_extreme_options_harm_no_engine(plain, agent):
         {"regex": "a", "structured_outputs": None, "min_tokens": 3},
         {"structured_outputs": {"regex": "a"}, "min_tokens": 3},
         {"repetition_penalty": 1e-300},
+        {"repetition_penalty": "1e-300"},
         {"bad_words": ["a b"], "top_k": 3, "min_p": 0.1},
     ]:
         with suppress(openai.BadRequestError):
             assert plain.openai().completions.create(
                 model="policy", prompt="a", max_tokens=4, extra_body=extra
             )
+    native = {"token_ids": [5], "sampling_params": {"allowed_token_ids": many, "max_tokens": 1}}
+    assert http("POST", f"{plain.url}/inference/v1/generate", plain.client.token, native)[0] in (400, 404)
     assert agent.generate([5], max_tokens=1)

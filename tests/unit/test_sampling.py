@@ -167,7 +167,7 @@ def test_when_a_request_goes_on(there, here, in_flight, rewound_at, whole, strea
 
 def test_a_stream_goes_on_with_the_defaults_that_it_began_with(outline):
     def options(engine, path, args=(), **body):
-        found = equivalent(path, {"stream": True} | body, driver(engine, outline=outline, args=args))
+        found = equivalent(path, {"stream": True} | body, driver(engine, outline=outline, args=args), 2**17)
         return found and (found.temperature, found.top_k, found.max_tokens)
 
     assert options("vllm", COMPLETIONS) == (0.6, 20, 16)
@@ -182,6 +182,8 @@ def test_a_stream_goes_on_with_the_defaults_that_it_began_with(outline):
         {"skip_special_tokens": False},
         {"prompt": ["a", "b"]},
         {"n": "many"},
+        {"temperature": 0.005},
+        {"n": 4, "logprobs": True, "top_logprobs": 20},
     ]:
         assert options("vllm", CHAT, **tying) is None
 

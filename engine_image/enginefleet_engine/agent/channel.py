@@ -79,10 +79,17 @@ class Channels:
     async def _answer(self, gateway: _Gateway, call: wire.Call) -> None:
         send, last = gateway.channel.send, 0.0
 
-        def report(events: bytes = b"", progress: bytes = b"", finished: int = 0, steps: int = 0) -> None:
+        def report(
+            events: bytes = b"",
+            progress: bytes = b"",
+            finished: int = 0,
+            steps: int = 0,
+            *,
+            stays: bool = False,
+        ) -> None:
             nonlocal last
             if events or progress or finished:
-                send(wire.Part(call.number, events, progress, finished))
+                send(wire.Part(call.number, events, progress, finished, stays))
             if steps:
                 now = time.monotonic()
                 if last:  # The first part has waited for the prompt too.
@@ -120,7 +127,14 @@ class Channels:
         )
         parts: asyncio.Queue[bytes | None] = asyncio.Queue()
 
-        def report(events: bytes = b"", progress: bytes = b"", finished: int = 0, steps: int = 0) -> None:
+        def report(
+            events: bytes = b"",
+            progress: bytes = b"",
+            finished: int = 0,
+            steps: int = 0,
+            *,
+            stays: bool = False,
+        ) -> None:
             if events:
                 parts.put_nowait(events)
 

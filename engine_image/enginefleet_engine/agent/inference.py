@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 import msgspec
 
@@ -78,7 +79,9 @@ class Inference:
         async with self._visit(call, report, None if asked == self._model_name else asked) as visit:
             driver, salt = visit.driver, visit.salt(body.get("cache_salt"))
             screening.check_openai(body, driver)
-            request = resuming.equivalent(call.path, body, driver)
+            request = resuming.equivalent(call.path, body, driver, await driver.context_length())
+            if request and (resuming.is_parsed(call.path, body, driver) or driver.samples_otherwise(request)):
+                visit.report = partial(report, stays=True)
             if call.has_streamed:
                 earlier = visit.earlier()
                 if not request or not earlier or type(start := earlier[0]) is not Start:

@@ -138,6 +138,7 @@ class Native:
         async with self._gate.admit(call) as (driver, stamps):
             for fields in (body, sampling):
                 _check_against(fields, driver.vocabulary)
+            driver.check_counts(sampling)
             if route.sampling:
                 body["cache_salt"] = salt_for(stamps[0], body.get("cache_salt"))
             async with driver.post(call.path, body) as upstream:
@@ -152,17 +153,21 @@ class _Cumulative:
         self._sums: dict[tuple[int, str], Any] = {}
 
     def __call__(self, events: bytes) -> bytes:
-        return with_plain_versions(
-            b"".join(END if data == DONE else self._add(data) for data in payloads(events))
-        )
-
-    def _add(self, data: bytes) -> bytes:
-        event = msgspec.json.decode(data)
-        for fields in (event, event.get("meta_info", {})):
-            for name in fields.keys() & _INCREMENTS:
-                key = event.get("index", 0), name
-                fields[name] = self._sums[key] = self._sums.get(key, fields[name][:0]) + fields[name]
-        return b"data: " + msgspec.json.encode(event) + b"\n\n"
+        """Of the events that have come together, only each sample's last goes out, as it holds them all."""
+        latest, end = dict[int, Json](), b""
+        for data in payloads(events):
+            if data == DONE:
+                end = END
+                continue
+            event = msgspec.json.decode(data)
+            latest[index := -1 if "error" in event else event.get("index", 0)] = event
+            for fields in (event, event.get("meta_info", {})):
+                for name in fields.keys() & _INCREMENTS:
+                    self._sums.setdefault((index, name), fields[name][:0])
+                    self._sums[index, name] += fields[name]
+                    fields[name] = self._sums[index, name]
+        whole = (b"data: " + msgspec.json.encode(event) + b"\n\n" for event in latest.values())
+        return with_plain_versions(b"".join(whole)) + end
 
 
 def _allowed(given: Json, fields: _Fields) -> Json:

@@ -8,9 +8,10 @@ import msgspec
 from pydantic import ValidationError
 
 from enginefleet.api.base import Json
-from enginefleet.api.errors import GenerationAbortedError
-from enginefleet.api.generation import GenerateRequest
+from enginefleet.api.errors import FleetError, GenerationAbortedError
+from enginefleet.api.generation import MAX_REPLY_VALUES, GenerateRequest
 from enginefleet.api.revision import Stamp
+from enginefleet_engine.agent import screening
 from enginefleet_engine.agent.endings import BROKEN
 from enginefleet_engine.agent.progress import Grown, Leg, Line, Parsed, Said, Start
 from enginefleet_engine.agent.relaying import END, versions_field
@@ -29,7 +30,7 @@ _UNDERSTOOD = frozenset(
 )
 
 
-def equivalent(path: str, body: Json, driver: Driver) -> GenerateRequest | None:
+def equivalent(path: str, body: Json, driver: Driver, context: int) -> GenerateRequest | None:
     """What samples as this stream does, but for the prompt. None if nothing does exactly."""
     if not body.get("stream") or (defaults := driver.sampling_defaults(path)) is None:
         return None
@@ -56,9 +57,21 @@ def equivalent(path: str, body: Json, driver: Driver) -> GenerateRequest | None:
     if fields.get("top_k") in (0, -1):
         del fields["top_k"]
     try:
-        return GenerateRequest(prompt=[0], **fields)
-    except ValidationError:
+        request = GenerateRequest(prompt=[0], **fields)
+        screening.check_generation(request, driver)
+    except (ValidationError, FleetError):
         return None  # The engine will say what is wrong, if anything is.
+    largest = request.n * (context + (request.max_tokens or context) * (1 + request.top_logprobs))
+    return request if largest <= MAX_REPLY_VALUES else None
+
+
+def is_parsed(path: str, body: Json, driver: Driver) -> bool:
+    """Whether the engine takes tool calls or reasoning out of the reply's text."""
+    return path == CHAT and bool(
+        (body.get("tools") and body.get("tool_choice") != "none")
+        or driver.has_argument("--reasoning-parser")
+        or driver.outline.config.get("model_type") == "gpt_oss"
+    )
 
 
 @dataclass
@@ -98,12 +111,8 @@ class Resumed:
             elif type(line) is Parsed:
                 self._choices[line.index].has_ended |= line.kind == "finish"
                 self._choices[line.index].parts[line.kind, line.call] += line.text
-        self._is_parsed = self._is_chat and bool(
-            (body.get("tools") and body.get("tool_choice") != "none")
-            or visit.driver.has_argument("--reasoning-parser")
-            or visit.driver.outline.config.get("model_type") == "gpt_oss"
-            or any(("reasoning", 0) in choice.parts for choice in self._choices)
-        )
+        has_reasoned = any(("reasoning", 0) in choice.parts for choice in self._choices)
+        self._is_parsed = has_reasoned or is_parsed(visit.call.path, body, visit.driver)
 
     async def run(self) -> None:
         sampling, seed = self._sampling, self._sampling.request.seed

@@ -116,7 +116,8 @@ def check_harmless(fields: Json) -> None:
     if fields.get("rid"):
         raise InvalidRequestError("rid is not supported: ending that request could end others")
     for name, (least, most) in _BOUNDS.items():
-        if isinstance(value := fields.get(name), int | float) and not least <= value <= most:
+        value = fields.get(name)  # The engines would make a number of a string.
+        if value is not None and not (isinstance(value, int | float) and least <= value <= most):
             raise InvalidRequestError(f"{name} must be from {least} to {most}")
     if fields.get("min_tokens") or fields.get("min_new_tokens"):
         for name in _GUIDES:

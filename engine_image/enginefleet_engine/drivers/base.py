@@ -143,6 +143,13 @@ class Driver(ABC):
     def check(self, request: GenerateRequest) -> None:
         """Refuse, by its name, a field that this engine would ignore or die of."""
 
+    def check_counts(self, fields: Json) -> None:  # noqa: B027
+        """Refuse sampling fields of the engine's own routes that hold more ids than it survives."""
+
+    def samples_otherwise(self, request: GenerateRequest) -> bool:
+        """Whether the engine's OpenAI routes read these options otherwise than `generate` does."""
+        return False
+
     @abstractmethod
     async def generate(self, job: Job, take: Take) -> None: ...
 

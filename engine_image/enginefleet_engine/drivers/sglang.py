@@ -3,6 +3,7 @@
 import base64
 import math
 import os
+import secrets
 from pathlib import Path
 
 import msgspec
@@ -27,6 +28,7 @@ from enginefleet_engine.drivers.jobs import Chunk, Job, Labelled, Take, array_of
 from enginefleet_engine.drivers.lexicon import generation_config
 from enginefleet_engine.plugin.orders import OWN_FIELD
 
+_DETERMINISTIC = "--enable-deterministic-inference"
 _CPU_KV_TOKENS = 16384
 _MAX_STOP_WORDS = 32
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -164,13 +166,22 @@ class SglangDriver(Driver):
         if self.has_argument("--speculative-algorithm"):
             for name in _edits(request):
                 refuse(name, "with speculative decoding, SGLang would let it change the logprobs")
+            if _narrows(request):
+                refuse("top_p with top_k or min_p", "with speculative decoding, it would change the logprobs")
+            if request.seed is not None and not self.has_argument(_DETERMINISTIC):
+                refuse("seed", f"with speculative decoding, SGLang ignores it without {_DETERMINISTIC}")
+
+    def samples_otherwise(self, request: GenerateRequest) -> bool:
+        return request.repetition_penalty != 1 or _narrows(request)
 
     async def generate(self, job: Job, take: Take) -> None:
         options, rules = job.options, _rules(job)
         penalties = penalties_of(options)
         if "penalties" in rules:
             penalties = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
-        schema = options.json_schema
+        schema, seed = options.json_schema, job.seed
+        if seed is None and self.has_argument(_DETERMINISTIC):
+            seed = secrets.randbits(62)  # Or all requests would have the same one.
         sampling = penalties | {
             "n": job.n,
             "max_new_tokens": job.max_tokens,
@@ -179,7 +190,7 @@ class SglangDriver(Driver):
             "top_p": options.top_p,
             "top_k": options.top_k or -1,
             "min_p": options.min_p,
-            "sampling_seed": job.seed,
+            "sampling_seed": seed,
             "logit_bias": options.logit_bias or None,
             "json_schema": None if schema is None else msgspec.json.encode(schema).decode(),
             "regex": options.regex,
@@ -262,6 +273,10 @@ def _edits(request: GenerateRequest) -> list[str]:
     return request.chosen(*penalties_of(request), *names.split())
 
 
+def _narrows(options: GenerateRequest) -> bool:
+    return bool(options.temperature and options.top_p < 1 and (options.top_k or options.min_p))
+
+
 def _rules(job: Job) -> Json:
     """What the plug-in's logit processor is to do, since SGLang does it otherwise or not at all."""
     options, rules = job.options, Json()
@@ -271,7 +286,7 @@ def _rules(job: Job) -> Json:
         rules["allowed"] = options.allowed_token_ids
     if options.repetition_penalty != 1:
         rules["penalties"] = list(penalties_of(options).values())
-    if options.temperature and options.top_p < 1 and (options.top_k or options.min_p):
+    if _narrows(options):
         distance = -options.temperature * math.log(options.min_p) if options.min_p else 1e30
         rules["narrow"] = [min(distance, 1e30), options.top_k or 0]
     return rules

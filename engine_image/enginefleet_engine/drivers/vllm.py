@@ -174,7 +174,7 @@ class VllmDriver(Driver):
             return
 
     def check(self, request: GenerateRequest) -> None:
-        _check_counts(dict(request))
+        self.check_counts(dict(request))
         if request.temperature and not 0.01 <= request.temperature <= 2:
             refuse("this temperature", "vLLM takes 0, or 0.01 to 2")
         if self.has_argument("--speculative-config"):
@@ -234,7 +234,7 @@ class VllmDriver(Driver):
         return {"token_ids": prompt, "sampling_params": sampling, "cache_salt": salt, "model": model}
 
     async def adapt(self, path: str, body: Json, salt: str) -> Json:
-        _check_counts(body)
+        self.check_counts(body)
         for part in images_in(body):
             part["uuid"] = _key(part["image_url"]["url"], salt)
         return await super().adapt(path, body, salt)
@@ -251,11 +251,10 @@ class VllmDriver(Driver):
         given = {"generate_response": {"choices": [choice]}, "prompt_token_ids": prompt, "chat_request": body}
         return dict((await self._call(f"{CHAT}/derender", given))["choices"][0]["message"])
 
-
-def _check_counts(fields: Json) -> None:
-    for name, most in _MAX_IDS.items():
-        if isinstance(given := fields.get(name), list | dict) and len(given) > most:
-            refuse(f"{name} with {len(given)} ids", f"vLLM takes {most}")
+    def check_counts(self, fields: Json) -> None:
+        for name, most in _MAX_IDS.items():
+            if isinstance(given := fields.get(name), list | dict) and len(given) > most:
+                refuse(f"{name} with {len(given)} ids", f"vLLM takes {most}")
 
 
 def _key(image: str, salt: str) -> str:

@@ -38,6 +38,8 @@ class Part(_Message):
     """What another engine needs to go on from here. Events without any tie the request to this engine."""
     finished: int = 0
     """How many samples have ended since the last part."""
+    stays: bool = False
+    """Going on elsewhere would show, so it is better only than losing the request."""
 
 
 class Done(_Message):
@@ -82,7 +84,15 @@ ToGateway = Part | Done | Failed | Load | Abort
 
 
 class Report(Protocol):
-    def __call__(self, events: bytes = b"", progress: bytes = b"", finished: int = 0, steps: int = 0) -> None:
+    def __call__(
+        self,
+        events: bytes = b"",
+        progress: bytes = b"",
+        finished: int = 0,
+        steps: int = 0,
+        *,
+        stays: bool = False,
+    ) -> None:
         """Send a `Part`. `steps` is how far the longest running sample has grown since the last."""
 
 

@@ -181,7 +181,7 @@ class Dispatch:
                         job.has_streamed, job.is_tied = True, job.is_tied or not message.progress
                         await job.write(message.events)
                     # Right after a part, the engine has made no token that moving would throw away.
-                    if connection.sheds and message.progress and not message.finished:
+                    if connection.sheds and message.progress and not (message.finished or message.stays):
                         self._move_if_better(connection, job)
             elif type(message) is wire.Done:
                 if job := jobs.pop(message.number, None):

@@ -234,6 +234,8 @@ class Scheduler(Generic[T]):
         assert own
         if self.waiting > len(self._parked) or len(ticket.tried) >= _MOVES:
             return False
+        if any(each.share or each.version != own.version for each in self.engines):
+            return False  # Under other weights it might have to begin again.
         others = [each for each in self.fitting(ticket) if not each.is_slow and self._has_room(each, ticket)]
         others = [each for each in others if each is not own and each not in ticket.tried]
         least = min(map(_LOAD, others), default=None)
