@@ -11,7 +11,7 @@ from tests.kubelets.airgap import HERE, REGISTRY
 ROOT = HERE.parents[1]
 PREFIX = f"{REGISTRY}/team"
 
-_DEBIAN = ("base-files", "coreutils", "dash", "libc-bin", "libstdc++6", "python3-venv")
+_DEBIAN = ("base-files", "coreutils", "dash", "libc-bin", "libstdc++6", "python3-venv", "util-linux")
 # Compressing gigabytes for a registry on this very machine would only take time.
 _PUSH = ("--quiet", "--tls-verify=false", "--compression-format=gzip", "--compression-level=0")
 
