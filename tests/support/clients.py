@@ -10,14 +10,14 @@ from unittest.mock import MagicMock
 
 import uv
 
-from enginefleet.local.downloads import _installing, _run
+from enginefleet.local.downloads import _run, installing
 
 _PINS = ("trinity-rft==0.6.0", "httpx==0.29.0", "httpcore==1.0.9")
 
 
 def install(home):
     folder = home.cache / "clients"
-    with _installing(folder, " ".join(_PINS)) as needed:
+    with installing(folder, " ".join(_PINS)) as needed:
         if needed:
             options = ("--quiet", "--no-config", "--no-deps", "--python", sys.executable, "--target", folder)
             _run(uv.find_uv_bin(), "pip", "install", *options, *_PINS)

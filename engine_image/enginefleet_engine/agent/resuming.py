@@ -201,7 +201,10 @@ class Resumed:
         choice.has_role, choice.has_ended = True, bool(finish)
         choice.content += text
         tokens = grown.tokens if grown else []
-        lines = [Said(index, tokens, text), *([Parsed(index, "finish", finish)] if finish else [])]
+        lines: list[Line] = [
+            Said(index, tokens, text),
+            *([Parsed(index, "finish", finish)] if finish else []),
+        ]
         self._visit.report(self._event(choices=[entry]), self._visit.note(lines), int(bool(finish)))
 
     def _event(self, **fields: object) -> bytes:

@@ -34,7 +34,8 @@ class Worker(StockWorker):  # type: ignore[misc]
 def _unmask_logprobs(grammars: Any, sampler: Any) -> None:
     """vLLM's "raw" logprobs come from logits that a grammar has masked. Restore them after sampling."""
     mask, sample = grammars.apply_grammar_bitmask, sampler.sample
-    masked = raw = None
+    masked: Any = None
+    raw: Any = None
 
     def mask_and_keep(logits: Any, *arguments: Any) -> None:
         nonlocal masked, raw
