@@ -70,7 +70,7 @@ class Running(_Message):
 class Abort(_Message):
     """An agent passes this on to its other gateways, since any of them may hold the request."""
 
-    id: str
+    ids: list[str]
 
 
 class Renew(_Message):

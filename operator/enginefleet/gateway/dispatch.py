@@ -96,13 +96,17 @@ class Dispatch:
         if not job.result.done():
             job.result.set_result(result)
 
-    def abort(self, name: str, *, elsewhere: bool) -> None:
-        if job := self.scheduler.tickets.get(name):
-            self.end(job, errors.GenerationAbortedError(f"request {name} was aborted"))
-        elif elsewhere and self.scheduler.limits.replicas > 1:
+    def abort(self, ids: list[str], *, elsewhere: bool) -> None:
+        """An id also names the requests ID/0, ID/1 and so on, into which the client splits a call."""
+        names, tickets = set(ids) - {""}, self.scheduler.tickets.values()
+        jobs = [job for job in tickets if job.id in names or job.id.rpartition("/")[0] in names]
+        # The waiting ones first, or they would start in the places of the others.
+        for job in sorted(jobs, key=lambda job: job.engine is not None):
+            self.end(job, errors.GenerationAbortedError(f"request {job.id} was aborted"))
+        if elsewhere and self.scheduler.limits.replicas > 1:
             # Any agent will do, and a second one covers for a first that is dying.
             for connection in [each for each in self._connections if each.channel][:2]:
-                connection.send(wire.Abort(name))
+                connection.send(wire.Abort(ids))
 
     async def _follow(self) -> NoReturn:
         while True:
@@ -196,7 +200,7 @@ class Dispatch:
                     self._paces.hear(connection, message.pace, time.monotonic())
                 self.scheduler.fill()
             elif type(message) is wire.Abort:
-                self.abort(message.id, elsewhere=False)
+                self.abort(message.ids, elsewhere=False)
 
     def _fail(self, job: Job, error: errors.FleetError) -> None:
         scheduler, engine = self.scheduler, job.engine

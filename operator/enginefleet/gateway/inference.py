@@ -88,11 +88,7 @@ class Inference:
         return serving.reply(scheduling.Pending(**counts, tags=tags, engines=engines, weights=weights))
 
     async def _abort(self, request: web.Request) -> web.Response:
-        names = (await serving.parse(request, scheduling.AbortRequest)).ids
-        tickets = self.dispatch.scheduler.tickets
-        # The waiting ones first, or they would start in the places of the others.
-        for name in sorted(names, key=lambda name: name in tickets and tickets[name].engine is not None):
-            self.dispatch.abort(name, elsewhere=True)
+        self.dispatch.abort((await serving.parse(request, scheduling.AbortRequest)).ids, elsewhere=True)
         return web.Response(status=204)
 
     async def _models(self, _: web.Request) -> web.Response:

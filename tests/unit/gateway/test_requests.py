@@ -106,7 +106,7 @@ async def test_an_abort_ends_a_waiting_request_unseen_and_an_active_one_on_its_e
 
 async def test_an_aborted_stream_has_its_tokens_and_then_the_error(fleet):
     door, engine = await fleet()
-    stream = await door.post("A", FOREVER, stream=True)
+    stream = await door.post("A/0", FOREVER, stream=True)
     await door.abort("A")
     text, last = await read(stream)
     assert text == text_of(0, text.count(" ")) != ""
