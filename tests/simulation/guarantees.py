@@ -83,7 +83,8 @@ class Guarantees:
         serial, before = active["serial"] if active else 0, self.completed.get(fleet, 0)
         if serial < before:
             world.fail(STALE_ENGINE, f"the active serial falls from {before} to {serial}")
-        if serial > before:
+        # Giving a commit up renumbers the active revision, and that completes nothing.
+        if serial > before and serial == weights["floor"]:
             self.completed[fleet] = serial
             for _ in range(2 if before else 1):
                 world.request()  # The worst moment for them.

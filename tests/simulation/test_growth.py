@@ -34,7 +34,7 @@ def sizes(world):
         "objects": len(json.dumps(world.api.objects)),
         "goals": sum(len(agent.context.goal.model_dump_json()) for agent in agents),
         "states": sum(len(agent.state().model_dump_json()) for agent in agents),
-        "checkpoints": 2000 * sum(len(pod.disk.checkpoints) for pod in world.nodes.pods.values()),
+        "checkpoints": 5000 * sum(len(pod.disk.checkpoints) for pod in world.nodes.pods.values()),
         "memory": held_bytes(operator.operator, *agents, *asyncio.all_tasks()),
     }
 
@@ -55,8 +55,8 @@ def test_nothing_grows(method, versions):
         return measured
 
     early, late = simulate(0, story)
-    # Numbers get more digits.
-    assert all(late[part] <= early[part] + 1000 for part in early), (early, late)
+    # Numbers get more digits, and hash tables are not always of one size.
+    assert all(late[part] <= early[part] + 4000 for part in early), (early, late)
 
 
 @pytest.mark.parametrize("method", ["delta", "nccl"])
