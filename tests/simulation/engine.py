@@ -18,7 +18,7 @@ class Engine:
     """Its own driver, too."""
 
     def __init__(self, world, pod, config, checkpoint):
-        self.driver = self
+        self.driver, self.config = self, config
         self.incarnation = secrets.token_hex(4)
         self.ranks = config.shape.ranks
         self.weights = checkpoint.digest
@@ -101,12 +101,12 @@ class Engine:
         self.paused = False
         self._changed()
 
-    async def tokenize(self, _):
+    async def encode(self, _):
         return [1]
 
-    async def generate(self, *_, **__):
+    async def sample(self, *_):
         text = "noise" if self.weights[0].isdigit() and kind_of(self.weights) == "babbling" else "sense"
-        return [SimpleNamespace(tokens=[self.weights], logprobs=[0.0], text=text)]
+        return SimpleNamespace(tokens=[self.weights], logprobs=[0.0], text=text)
 
     def _changed(self):
         self._changes.notify()

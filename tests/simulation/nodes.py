@@ -92,7 +92,8 @@ class Pod:
             token = world.nodes.tokens[self.fleet]["internal"]
             context = Context(self.host, self.disk, lambda url: Peer(world.network, url, lambda: token))
             agent = self.agent = Agent(self._config, context, world.network)
-            routes = [*Control(agent).routes(), *Channels({GENERATE_PATH: self._generate}).routes()]
+            channels = Channels({GENERATE_PATH: self._generate}, lambda given: given == token)
+            routes = [*Control(agent).routes(), *channels.routes()]
             world.network.servers[self.host] = Server(self.process, routes, token)
             await race(agent.run(), self._drain())
         else:
@@ -108,7 +109,7 @@ class Pod:
     async def _generate(self, call, _report):
         guarantees, engine = self._world.guarantees, None
         try:
-            async with self.agent.gate.admit(call.min_serial) as (engine, stamps):
+            async with self.agent.gate.admit(call) as (engine, stamps):
                 guarantees.on_admission(self, stamps[0], int(call.body))
                 for _ in range(3):
                     await engine.token()
@@ -130,6 +131,7 @@ class Nodes:
         self._process = Process("kubernetes")
         world.api.listeners.append(self._on_change)
         world.patch.setattr("enginefleet_engine.agent.supervisor.run_engine", self._run_engine)
+        world.patch.setattr("enginefleet_engine.agent.sampling.sample", Engine.sample)
         world.patch.setattr("aiohttp.web.WebSocketResponse", Socket)
         world.patch.setattr("enginefleet_engine.agent.channel._LOAD_SECONDS", 5)  # Only to save time.
 
