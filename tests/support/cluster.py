@@ -17,11 +17,11 @@ from enginefleet.local.home import Home
 
 
 def eventually(probe, seconds=60, what=None):
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := probe()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             pytest.fail(f"not within {seconds} s: {what or probe}")
-        time.sleep(0.2)
+        time.sleep(min(0.2 + waited / 20, 1.5))  # Each kubectl takes CPU from what is being waited for.
     return value
 
 
