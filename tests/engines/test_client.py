@@ -77,7 +77,7 @@ def test_a_conversation_is_one_sample(served):
 
 def test_seeded_samples_repeat_and_differ_from_one_another(served):
     once, again = (
-        served.client.generate([[5], [5]], n=[17, 3], seed=1, max_tokens=4, temperature=5) for _ in range(2)
+        served.client.generate([[5], [5]], n=[17, 3], seed=1, max_tokens=4, temperature=2) for _ in range(2)
     )
     assert len({tuple(sample.tokens) for group in once for sample in group}) == 20
     assert [sample.tokens for sample in once[1]] == [sample.tokens for sample in again[1]]

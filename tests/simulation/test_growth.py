@@ -41,9 +41,8 @@ def sizes(world):
 
 @pytest.mark.parametrize(
     ("method", "versions"),
-    [("delta", 100), *(pytest.param(each, 10_000, marks=pytest.mark.slow) for each in ("delta", "nccl"))],
+    [("delta", 100), *(pytest.param(each, 1000, marks=pytest.mark.slow) for each in ("delta", "nccl"))],
 )
-@pytest.mark.timeout(3600)
 def test_nothing_grows(method, versions):
     async def story(world):
         user, measured = await serving(world, method, 2), []

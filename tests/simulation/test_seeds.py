@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from enginefleet.api.errors import TrainerFencedError, VersionConflictError
-from tests.simulation import ending
+from tests.simulation import ending, faults
 from tests.simulation.checkpoints import digest_of
 from tests.simulation.seeds import run_seed, violation_of
 from tests.simulation.story import serving
@@ -59,5 +59,17 @@ def test_a_restarted_trainer_cannot_take_the_fleet_back_unasked():
         assert (await second.publish(3, next(digests), rewind=True)).serial == 3
         assert isinstance(await first.publish(6, next(digests)), TrainerFencedError)
         assert world.fleet.status.version == 3
+
+    simulate(0, story)
+
+
+def test_a_gateway_with_a_deaf_watch_serves_nothing_from_engines_that_the_operator_has_lost():
+    async def story(world):
+        user = await serving(world, "checkpoint", 1)
+        world.gateway.kube.drop_events(30)
+        faults.hide_engine(world, user)
+        user.change(replicas=2)
+        user.declare("good", {})
+        await ending.rest(world)
 
     simulate(0, story)

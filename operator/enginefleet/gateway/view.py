@@ -104,7 +104,12 @@ class View:
         while True:
             await self._lease_wanted.wait()
             asked = time.monotonic()
-            if await self._hear_all_agents() or await self._hear_api_server():
+            # The agents' word is the weaker, since the operator may have lost all that this gateway knows.
+            if (
+                await self._hear_api_server(LEASE_SECONDS / 8)
+                or await self._hear_all_agents()
+                or await self._hear_api_server(LEASE_SECONDS)
+            ):
                 self._lease_ends = asked + LEASE_SECONDS
             else:
                 await asyncio.sleep(0.2)
@@ -120,9 +125,9 @@ class View:
         )
         return not any(isinstance(answer, BaseException) for answer in answers)
 
-    async def _hear_api_server(self) -> bool:
+    async def _hear_api_server(self, seconds: float) -> bool:
         with suppress(KubeError, FleetError, TimeoutError):
-            fleet = await asyncio.wait_for(self.read_fleet(), LEASE_SECONDS)
+            fleet = await asyncio.wait_for(self.read_fleet(), seconds)
             self.floor = max(self.floor, fleet.status.weights.floor)
             return True
         return False
