@@ -17,4 +17,5 @@ with (
 
         fleet.publish(load_file(f"{sys.argv[2]}/model.safetensors"), version=int(sys.argv[1]))
     ((sample,),) = fleet.generate([[5, 6, 7]], max_tokens=8, temperature=0, ignore_eos=True)
-print(json.dumps({key: getattr(sample, key) for key in ("tokens", "prompt_length", "logprobs", "versions")}))
+fields = "tokens", "prompt_length", "logprobs", "versions", "resumed_at"
+print(json.dumps({field: getattr(sample, field) for field in fields}))
