@@ -10,15 +10,25 @@ vllm_BASE ?= docker.io/vllm/vllm-openai:v0.36.0
 sglang_BASE ?= docker.io/lmsysorg/sglang:v1.0.1
 trtllm_BASE ?= nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc29
 
-.PHONY: demo test test-slow simulate bench lint generate lock images
+.PHONY: demo test test-engines test-others test-slow simulate bench lint generate lock images
 
 ## Serve a model from two real engines and train it live. ENGINE=sglang picks the other; KEEP=1 leaves it running.
 demo: .venv/.complete
 	@$(BIN)/python examples/demo.py $(if $(ENGINE),--engine $(ENGINE)) $(if $(KEEP),--keep)
 
-## Everything that CI runs.
-test: lint
+## Everything that CI runs, in two halves at once, since each spends much of its time waiting. ARGS picks some tests.
+test: .venv/.complete
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-engines test-others
+endif
+
+test-engines: .venv/.complete
+	$(BIN)/pytest tests/engines
+
+test-others: lint
+	$(BIN)/pytest --ignore tests/engines
 
 ## The long cases on real engines.
 test-slow: .venv/.complete

@@ -138,7 +138,8 @@ def test_a_fleet_gives_its_author_no_ingress_or_service_that_they_could_not_make
         fleet = gpu_fleet(gateway=gateway)
         eventually(lambda: complaint in (refusal(cluster, "author", fleet) or ""), what=complaint)  # noqa: B023
         grant(cluster, "author", rights := [*rights, needed], "author")
-        eventually(lambda: not refusal(cluster, "author", fleet))  # noqa: B023
+        eventually(lambda: complaint not in (refusal(cluster, "author", fleet) or ""))  # noqa: B023
+    assert not refusal(cluster, "author", fleet)
 
 
 async def test_an_object_made_between_a_read_and_a_write_is_not_overwritten(cluster):
