@@ -95,7 +95,7 @@ def test_the_monitors_select_ports_that_exist():
     fleet = EngineFleet.model_validate(gpu_fleet())
     images = choose_images(fleet, ImageSource())
     gateway = of_kind("Deployment", gateway_objects(fleet, images))[0]["spec"]["template"]
-    pods = engine_pods(fleet, images, 0, "instance")[0], gateway
+    pods = next(engine_pods(fleet, images, 0, "instance")), gateway
     for monitor, pod in zip(of_kind("PodMonitor", objects), pods, strict=True):
         assert monitor["spec"]["selector"]["matchExpressions"][0]["key"] in pod["metadata"]["labels"]
         ports = [port["name"] for port in pod["spec"]["containers"][0]["ports"]]

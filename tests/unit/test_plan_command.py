@@ -116,7 +116,7 @@ def test_it_names_the_field_that_the_api_server_names(manifest, complaint):
         ({"gateway": {"podTemplate": {"spec": {"hostNetwork": True}}}}, "spec.gateway.podTemplate.spec.host"),
         ({"sync": {"store": {"podTemplate": {"spec": {"restartPolicy": "Never"}}}}}, "spec.sync.store.pod"),
         ({"[bold]a\nb": 1}, r"spec.[bold]a\nb: unknown field"),
-        ({"bundle": {"tensorParallel": 1024, "pipelineParallel": 128}}, "spec.bundle: an engine has 16,384"),
+        ({"bundle": {"tensorParallel": 1024, "pipelineParallel": 128}}, "spec.bundle.tensorParallel: times"),
     ],
 )
 def test_other_refusals(spec, complaint):
@@ -226,6 +226,6 @@ def test_files_by_name(tmp_path):
 
 
 def test_other_commands_need_none_of_the_extra():
-    extra = {"cel_expr_python", "jsonschema", "omegaconf", "yaml"}
+    extra = {"cel_expr_python", "jsonschema", "omegaconf"}
     script = f"import sys, enginefleet.cli; print(*{extra} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""

@@ -15,7 +15,6 @@ from enginefleet.controller.render.store import store_pod
 from enginefleet.manifests.errors import ManifestError
 from enginefleet.manifests.schema import problems
 
-MAX_PODS_PER_ENGINE = 5000  # The nodes that Kubernetes supports.
 _SHOWN = 3
 
 
@@ -56,8 +55,6 @@ def _admitted(body: Json) -> EngineFleet:
 
 def _render(fleet: EngineFleet) -> None:
     """Rendering is how the operator finds clashes."""
-    if (pods := fleet.spec.shape.pods) > MAX_PODS_PER_ENGINE:
-        raise ManifestError(f"spec.bundle: an engine has {pods:,} pods; the limit is {MAX_PODS_PER_ENGINE:,}")
     images = choose_images(fleet, ImageSource())
     gateway_objects(fleet, images)
     store_pod(fleet, images)
