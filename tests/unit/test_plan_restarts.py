@@ -46,3 +46,8 @@ def test_joining_a_group_takes_no_engine_away_that_was_there_before():
     placed = {"pods": (Pod("a", "a", 0, "node", 1),)}
     engines = [engine(0, pod=placed | {"template": "before"}), engine(1, pod=placed)]
     assert [each.index for each, _ in plan_restarts(TWO, "now", engines, (), "judge", 9999).delete] == [1]
+
+
+def test_a_groups_fleet_waits_for_less_time_than_it_holds():
+    spec, placed = TWO.replace(placement=Placement(timeout_seconds=2)), {"pods": (Pod("a", "a", 0, "n", 1),)}
+    assert plan_restarts(spec, "now", [engine(0, pod=placed)], (), "judge", 1000).wake == 1

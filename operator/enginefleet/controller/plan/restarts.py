@@ -75,7 +75,9 @@ def plan_restarts(
         else:
             lacking = f"fleet {unplaced_fleet} of its group" if engine.placed else "some of its pods"
             cause = f"it held GPUs while {lacking} found no node"
-            restart(engine, cause, longest=max(timeout / 2, _FIRST_SECONDS), at_once=False)
+            # A group's fleets must hold for longer than they wait, or they could miss each other for ever.
+            longest = timeout / 2 if engine.placed else max(timeout / 2, _FIRST_SECONDS)
+            restart(engine, cause, longest=longest, at_once=False)
 
     ordered = tuple(backoffs[index] for index in sorted(backoffs))
     waiting = tuple(each for each in ordered if now < _due(each))
