@@ -43,7 +43,11 @@ def pairs_of(served, version):
 
 def assert_greedy(served, version, tokens, logprobs):
     sample = types.SimpleNamespace(
-        tokens=PROMPT + tokens, prompt_length=len(PROMPT), logprobs=logprobs, versions=[version] * 4
+        tokens=PROMPT + tokens,
+        prompt_length=len(PROMPT),
+        logprobs=logprobs,
+        versions=[version] * 4,
+        resumed_at=[],
     )
     assert len(tokens) == 4
     assert_made_by(sample, served.by_version)
