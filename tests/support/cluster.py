@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ import pytest
 
 from enginefleet.api.names import GATEWAY_PORT
 from enginefleet.local.home import Home
+from tests.support.reader import Reader, RefusedError
 
 
 def eventually(probe, seconds=60, what=None):
@@ -51,10 +53,6 @@ def started(*, bare=False):
 
 def gateway_url(cluster):
     return f"http://{cluster.get('service', 'policy-gateway')['spec']['clusterIP']}:{GATEWAY_PORT}"
-
-
-class RefusedError(Exception):
-    pass
 
 
 class Cluster:
@@ -99,10 +97,18 @@ class Cluster:
     def patch(self, kind, name, **spec):
         self.kubectl("patch", kind, name, "--type=merge", "-p", json.dumps({"spec": spec}))
 
+    @cached_property
+    def _reader(self):
+        return Reader(self.home)
+
     def get(self, kind, name):
+        if not self.launcher:
+            return self._reader.get(self.namespace, kind, name)
         return json.loads(self.kubectl("get", kind, name, "-o", "json", "--ignore-not-found") or "null")
 
     def list(self, kind, *options):
+        if not self.launcher and kind.isalpha() and (not options or options[::2] == ("-l",)):
+            return self._reader.list(self.namespace, kind, *options[1:])
         return json.loads(self.kubectl("get", kind, "-o", "json", *options))["items"]
 
     def engines(self, fleet="policy"):
