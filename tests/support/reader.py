@@ -33,6 +33,7 @@ class Reader:
 
     def _path(self, namespace, kind):
         """By any name that kubectl knows the kind by."""
+        kind = kind.lower()
         for root in () if kind in self._kinds else ("/api", "/apis"):
             for group in self._read(root, _DISCOVERY)["items"]:
                 version = group["versions"][0]
