@@ -338,7 +338,7 @@ def test_native_generation_passes_only_known_fields_and_plain_versions(served):
         "0 to 128": {"sampling_params": {"logprobs": 129}} if is_vllm else {"top_logprobs_num": 129},
         "session_params is not": {"session_params": {"id": "a"}},
         "custom_params is not": {"sampling_params": {"custom_params": {"a": 1}}},
-        "sampling_params: Expected `object`": {"sampling_params": [{}]},
+        "$.sampling_params": {"sampling_params": [{}]},
         "top_k: Expected `int`": {"sampling_params": {"top_k": 1.5}},
     }.items():
         status, reply = ask(path, **good | change)
