@@ -99,6 +99,7 @@ def test_a_patch_goes_around_a_frozen_store(served):
     eventually(lambda: served.store_holds() == [published.digest])
 
 
+@pytest.mark.slow
 def test_a_trainer_of_two_processes_publishes_sharded_weights_and_fails_as_one(served, tmp_path):
     assert served.step_from_two_processes(tmp_path) == [
         "InvalidWeights",

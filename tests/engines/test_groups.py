@@ -64,6 +64,7 @@ def test_deleting_the_group_frees_the_engines_connections(served):
     served.assert_serves(served.publish())
 
 
+@pytest.mark.slow
 def test_a_deleted_pods_replacement_never_answers_at_an_old_version(served):
     cluster = served.cluster
     token, victim = cluster.token("internal"), cluster.engines()[0]["metadata"]["name"]

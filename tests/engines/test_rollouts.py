@@ -47,6 +47,7 @@ def test_deleting_the_rollout_keeps_its_version(served):
     served.assert_serves(version)
 
 
+@pytest.mark.slow
 def test_files_that_were_only_saved_differently_cause_no_restart(served):
     version = served.next_version()
     folder = served.models.save(served.seed(version))
