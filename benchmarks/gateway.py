@@ -85,7 +85,7 @@ async def converse(url, requests, size, fields, token):
             connection[0].readexactly(int(length[1])) if length else connection[0].readuntil(b"\r\n0\r\n\r\n")
         )
         is_whole = b"[DONE]" in body if fields.get("stream") else body.count(b'"index"') == fields.get("n", 1)
-        require(is_whole and b'"error"' not in body, f"{url} answered {body[-200:]}")
+        require(is_whole and b'"error":' not in body, f"{url} answered {body[-200:]}")
     connection[1].close()
 
 
