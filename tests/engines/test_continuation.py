@@ -213,15 +213,18 @@ def test_requests_outlive_their_engine(plain, end):
     expected = chats.create(**request).choices[0]
 
     def stream():
-        return [
-            chunk.choices[0]
-            for chunk in chats.create(**request, stream=True)
-            if chunk.choices and not started.set()
-        ]
+        choices, tokens = [], 0
+        for choice in (each for chunk in chats.create(**request, stream=True) for each in chunk.choices):
+            choices.append(choice)
+            tokens += len(choice.logprobs.content) if choice.logprobs else 0
+            if tokens > 100:  # By now the samples have left some of their tokens with the gateway too.
+                started.set()
+        return choices
 
     started = threading.Event()
     with ThreadPoolExecutor(8) as pool:
         samples = pool.submit(plain.client.generate, [[5], [6], [7], [8]], max_tokens=600, ignore_eos=True)
+        eventually(lambda: plain.client.pending().active == 4)  # Two on each engine.
         streams = [pool.submit(stream) for _ in range(4)]
         eventually(started.is_set)
         pod = plain.cluster.engines()[0]
