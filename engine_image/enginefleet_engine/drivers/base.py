@@ -353,6 +353,23 @@ def penalties_of(options: GenerateRequest) -> Json:
     }
 
 
+def sampling_of(job: Job) -> Json:
+    """The fields that vLLM and TensorRT-LLM spell and read alike."""
+    options = job.options
+    return penalties_of(options) | {
+        "n": job.n,
+        "max_tokens": job.max_tokens,
+        "min_tokens": job.min_tokens,
+        "temperature": options.temperature,
+        "top_p": options.top_p,
+        "top_k": options.top_k or 0,
+        "min_p": options.min_p,
+        "seed": job.seed,
+        "stop_token_ids": job.stop_token_ids,
+        "ignore_eos": options.ignore_eos,
+    }
+
+
 def _message(body: bytes) -> str:
     try:
         error = msgspec.json.decode(body)

@@ -13,7 +13,7 @@ from enginefleet.api.base import Json
 from enginefleet.api.errors import InvalidRequestError, LoadFailedError
 from enginefleet.api.generation import Chat, GenerateRequest
 from enginefleet.api.revision import Stamp
-from enginefleet_engine.drivers.base import COMPLETIONS, HOST, Driver, adapter_name, label_of, penalties_of
+from enginefleet_engine.drivers.base import COMPLETIONS, HOST, Driver, adapter_name, label_of, sampling_of
 from enginefleet_engine.drivers.jobs import Chunk, Job, Labelled, Take, array_of, finish_of, refuse
 
 _LORA_MODULES = ("attn_q", "attn_k", "attn_v", "attn_dense", "mlp_h_to_4h", "mlp_gate", "mlp_4h_to_h")
@@ -167,22 +167,12 @@ class TrtllmDriver(Driver):
         options = job.options
         if any(len(run) > 1 for run in job.bad_runs):
             refuse("bad_words of several tokens", "TensorRT-LLM can only bias single tokens")
-        body = penalties_of(options) | {
+        body = sampling_of(job) | {
             "model": self.model_name(job.adapter),
             "prompt": job.prompt,
-            "n": job.n,
-            "max_tokens": job.max_tokens,
-            "min_tokens": job.min_tokens,
-            "temperature": options.temperature,
-            "top_p": options.top_p,
-            "top_k": options.top_k or 0,
-            "min_p": options.min_p,
-            "seed": job.seed,
             "logit_bias": options.logit_bias | {token: -100 for (token,) in job.bad_runs} or None,
             "stop": job.stop,
             "include_stop_str_in_output": True,
-            "stop_token_ids": job.stop_token_ids,
-            "ignore_eos": options.ignore_eos,
             "logprobs": 1,  # To it, 0 means none.
             "detokenize": False,  # A reply has either ids or text.
             "return_context_logits": options.logits == "prompt",

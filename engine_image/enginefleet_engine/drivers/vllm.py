@@ -21,8 +21,8 @@ from enginefleet_engine.drivers.base import (
     adapter_name,
     images_in,
     label_of,
-    penalties_of,
     ranks_address,
+    sampling_of,
 )
 from enginefleet_engine.drivers.jobs import (
     MAX_BAD_RUNS,
@@ -188,21 +188,11 @@ class VllmDriver(Driver):
     async def generate(self, job: Job, take: Take) -> None:
         options = job.options
         stop = job.stop[:_MAX_STOP_WORDS] if options.routed_experts else ()
-        sampling = penalties_of(options) | {
-            "n": job.n,
-            "max_tokens": job.max_tokens,
-            "min_tokens": job.min_tokens,
-            "temperature": options.temperature,
-            "top_p": options.top_p,
-            "top_k": options.top_k or 0,
-            "min_p": options.min_p,
-            "seed": job.seed,
+        sampling = sampling_of(job) | {
             "logit_bias": options.logit_bias or None,
             "allowed_token_ids": options.allowed_token_ids,
             "stop": stop,
             "detokenize": bool(stop),
-            "stop_token_ids": job.stop_token_ids,
-            "ignore_eos": options.ignore_eos,
             "logprobs": options.top_logprobs,
             "stream_interval": job.interval,
             "extra_args": {OWN_FIELD: job.bad_runs} if job.bad_runs else None,
