@@ -17,6 +17,7 @@ from aiohttp import web
 
 from enginefleet.api import errors
 from enginefleet.api.agent import HEARTBEAT_SECONDS, STATE_PATH, AgentState
+from enginefleet.api.channel import Part
 from enginefleet.api.names import AGENT_PORT
 from enginefleet.api.revision import Stamp
 from enginefleet.transport import serving
@@ -58,7 +59,7 @@ class Simulated:
     def __init__(self, address, costs, length=lambda prompt, seed, most: most):
         self.address, self.costs, self._length = address, costs, length
         self.state = AgentState(run="a", serving=True, live=Stamp(version=0, serial=1))
-        self.calls, self.prefilled, self.peak = [], 0, 0
+        self.calls, self.prefilled = [], 0
         self.error, self.gives_progress, self.is_held = None, True, False
         self.running, self._waiting, self._ends = set(), deque(), []
         self._steps, self._clock, self._timer = 0, 0.0, None
@@ -135,19 +136,20 @@ class Simulated:
                 grown = [(i, a, b) for i, (a, b) in enumerate(zip(told, made, strict=True)) if b > a]
                 if grown:
                     events = (b"data: %s\n\n" % self._reply([(i, text_of(a, b))]) for i, a, b in grown)
-                    report(
+                    part = Part(
+                        call.number,
                         b"".join(events) if streams else b"",
                         msgspec.json.encode(made) + b"\n" if self.gives_progress else b"",
                         sum(b == lengths[i] for i, _, b in grown),
-                        max(b - a for _, a, b in grown),
                     )
+                    report(part, max(b - a for _, a, b in grown))
                 told = made
         finally:
             del self._listeners[wake]
             if told != lengths:
                 self._update(leaving=samples)
         if streams:
-            report(b"data: [DONE]\n\n")
+            report(Part(call.number, b"data: [DONE]\n\n"), 0)
             return b""
         return self._reply([(i, "x" * length) for i, length in enumerate(lengths)])
 
@@ -180,7 +182,6 @@ class Simulated:
             sample.is_over = True
             self.running.discard(sample)
         self._waiting += arriving
-        self.peak = max(self.peak, len(self.running) + len(self._waiting))
         self._admit()
         for wake, interval in self._listeners.items() if self._steps > before else ():
             if self._steps // interval > before // interval:

@@ -79,17 +79,10 @@ class Channels:
     async def _answer(self, gateway: _Gateway, call: wire.Call) -> None:
         send, last = gateway.channel.send, 0.0
 
-        def report(
-            events: bytes = b"",
-            progress: bytes = b"",
-            finished: int = 0,
-            steps: int = 0,
-            *,
-            stays: bool = False,
-        ) -> None:
+        def report(part: wire.Part, steps: int) -> None:
             nonlocal last
-            if events or progress or finished:
-                send(wire.Part(call.number, events, progress, finished, stays))
+            if part.events or part.progress or part.finished:
+                send(part)
             if steps:
                 now = time.monotonic()
                 if last:  # The first part has waited for the prompt too.
@@ -127,16 +120,9 @@ class Channels:
         )
         parts: asyncio.Queue[bytes | None] = asyncio.Queue()
 
-        def report(
-            events: bytes = b"",
-            progress: bytes = b"",
-            finished: int = 0,
-            steps: int = 0,
-            *,
-            stays: bool = False,
-        ) -> None:
-            if events:
-                parts.put_nowait(events)
+        def report(part: wire.Part, _: int) -> None:
+            if part.events:
+                parts.put_nowait(part.events)
 
         answering = asyncio.ensure_future(self._answers[call.path](call, report))
         answering.add_done_callback(lambda _: parts.put_nowait(None))

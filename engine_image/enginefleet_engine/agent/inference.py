@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 
 import msgspec
 
@@ -81,7 +80,7 @@ class Inference:
             screening.check_openai(body, driver)
             request = resuming.equivalent(call.path, body, driver, await driver.context_length())
             if request and (resuming.is_parsed(call.path, body, driver) or driver.samples_otherwise(request)):
-                visit.report = partial(report, stays=True)
+                visit.stays = True
             if call.has_streamed:
                 earlier = visit.earlier()
                 if not request or not earlier or type(start := earlier[0]) is not Start:
@@ -102,7 +101,7 @@ class Inference:
             )
             async with driver.post(call.path, body) as upstream:
                 if not request or upstream.content_type != serving.EVENT_STREAM:
-                    return await relaying.relay(upstream, report, edit)
+                    return await relaying.relay(call, report, upstream, edit)
                 await relaying.follow(visit, upstream, edit)
                 return b""
 

@@ -143,7 +143,8 @@ class Native:
                 body["cache_salt"] = salt_for(stamps[0], body.get("cache_salt"))
             async with driver.post(call.path, body) as upstream:
                 adds_up = call.path == "/generate" and body.get("stream")
-                return await relay(upstream, report, _Cumulative() if adds_up else with_plain_versions)
+                edit = _Cumulative() if adds_up else with_plain_versions
+                return await relay(call, report, upstream, edit)
 
 
 class _Cumulative:

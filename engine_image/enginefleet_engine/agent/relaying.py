@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import ClientResponse
 
 from enginefleet.api.base import Json
-from enginefleet.api.channel import Report
+from enginefleet.api.channel import Call, Part, Report
 from enginefleet.api.errors import EngineFailedError
 from enginefleet.api.revision import Stamp
 from enginefleet.transport import serving
@@ -59,12 +59,14 @@ class _Event(msgspec.Struct, gc=False):
 _EVENT = msgspec.json.Decoder(_Event)
 
 
-async def relay(upstream: ClientResponse, report: Report, edit: Callable[[bytes], bytes]) -> bytes:
+async def relay(
+    call: Call, report: Report, upstream: ClientResponse, edit: Callable[[bytes], bytes]
+) -> bytes:
     """As it is, which ties a stream to this engine. `edit` sees a whole body, or one or more whole events."""
     if upstream.content_type != serving.EVENT_STREAM:
         return edit(await upstream.read())
     async for events in serving.events_of(upstream):
-        report(edit(events))
+        report(Part(call.number, edit(events)), 0)
     return b""
 
 

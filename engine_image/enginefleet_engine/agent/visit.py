@@ -7,7 +7,7 @@ import msgspec
 import xxhash
 
 from enginefleet.api.agent import Goal
-from enginefleet.api.channel import Call, Report
+from enginefleet.api.channel import Call, Part, Report
 from enginefleet.api.revision import Stamp
 from enginefleet_engine.agent import progress
 from enginefleet_engine.drivers.base import Driver
@@ -17,14 +17,19 @@ from enginefleet_engine.drivers.lexicon import Lexicon
 @dataclass
 class Visit:
     call: Call
-    report: Report
+    _report: Report
     driver: Driver
     lexicon: Lexicon
     stamps: list[Stamp]
     """The weights that were live at its start, and those of each commit since."""
     adapter: int | None
     goal: Goal
+    stays: bool = False
+    """Said in each of its parts."""
     _noted: int = 0
+
+    def report(self, events: bytes = b"", progress: bytes = b"", finished: int = 0, steps: int = 0) -> None:
+        self._report(Part(self.call.number, events, progress, finished, self.stays), steps)
 
     def salt(self, own: object = None) -> str:
         return salt_for(self.stamps[0], own, self.adapter)

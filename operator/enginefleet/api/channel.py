@@ -1,7 +1,6 @@
 """What a gateway and an agent say about requests. All share one connection, which saves most of a hop."""
 
 from collections.abc import Awaitable, Callable
-from typing import Protocol
 
 import msgspec
 
@@ -83,18 +82,7 @@ ToAgent = Call | Cancel | Running | Abort | Renew
 ToGateway = Part | Done | Failed | Load | Abort
 
 
-class Report(Protocol):
-    def __call__(
-        self,
-        events: bytes = b"",
-        progress: bytes = b"",
-        finished: int = 0,
-        steps: int = 0,
-        *,
-        stays: bool = False,
-    ) -> None:
-        """Send a `Part`. `steps` is how far the longest running sample has grown since the last."""
-
-
+Report = Callable[[Part, int], None]
+"""Takes a part, and how far the longest running sample has grown since the last."""
 Answer = Callable[[Call, Report], Awaitable[bytes]]
 """Returns the body of `Done`, or raises the error of `Failed`. A `Cancel` cancels it."""
