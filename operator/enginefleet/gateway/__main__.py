@@ -62,7 +62,7 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
             async with serving.listening(app, names.GATEWAY_PORT, grace_seconds=DRAIN_SECONDS, host=host):
                 await terminated()
 
-        await race(view.run(), inference.run(), serve())
+        await race(view.run(), *([] if external else [inference.run()]), serve())
 
 
 if __name__ == "__main__":

@@ -46,6 +46,13 @@ class Bodies:
             self.held -= size
             self._arriving.remove(content)
 
+    def hold(self, body: bytes) -> None:
+        """Count it against the bound until `release`."""
+        self.held += len(body)
+
+    def release(self, body: bytes) -> None:
+        self.held -= len(body)
+
     async def stop_reading(self, _: web.Application) -> None:
         """A server that shuts down drops all further input."""
         for content in self._arriving:
@@ -56,7 +63,7 @@ class Bodies:
             return web.Response(body=body, headers=headers, content_type="application/json")
         response = web.StreamResponse(headers=headers | {"Content-Type": "application/json"})
         response.content_length = len(body)
-        self.held += len(body)
+        self.hold(body)
         try:
             with suppress(ConnectionError):
                 if request.transport:
@@ -69,13 +76,13 @@ class Bodies:
             if request.transport:
                 request.transport.abort()
         finally:
-            self.held -= len(body)
+            self.release(body)
         return response
 
     def _check_room(self, size: int, more: int) -> None:
         if size > MAX_BODY_BYTES:
             raise errors.TooLargeError(f"the body is over {MAX_BODY_BYTES} bytes")
-        if self.held + more > HELD_BYTES and self.held + more > HELD_BYTES + MAX_BODY_BYTES * self._engines():
+        if self.held + more > HELD_BYTES + MAX_BODY_BYTES * self._engines():
             raise errors.OverloadedError(f"pending requests and unread replies take {self.held >> 20} MiB")
 
 

@@ -77,8 +77,7 @@ class Inference:
 
     async def _pending(self, _: web.Request) -> web.Response:
         scheduler = self.dispatch.scheduler
-        active = Counter(job.tag for job in scheduler.tickets.values() if job.engine)
-        waiting = Counter(job.tag for job in scheduler.tickets.values() if not job.engine)
+        active, waiting = (Counter(job.tag for job in jobs) for jobs in scheduler.pending())
         tags = {tag: scheduling.Counts(active=active[tag], waiting=waiting[tag]) for tag in active | waiting}
         engines = {engine.name: engine.load for engine in scheduler.engines}
         weights = {
@@ -140,7 +139,7 @@ class Inference:
             result=loop.create_future(),
         )
         self.dispatch.scheduler.add(job)
-        self.bodies.held += len(body)
+        self.bodies.hold(body)
         timer = loop.call_later(seconds, self._expire, job, seconds)
         try:
             result = await job.result
@@ -149,7 +148,7 @@ class Inference:
             raise
         finally:
             timer.cancel()
-            self.bodies.held -= len(body)
+            self.bodies.release(body)
         if isinstance(result, errors.FleetError):
             raise type(result)(*result.args)  # Raising it itself would make a cycle that holds the body.
         if stream.response is not None:

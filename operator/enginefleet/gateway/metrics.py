@@ -117,8 +117,7 @@ class Metrics:
             GaugeMetricFamily(f"{_PREFIX}_pending_{unit}", f"The {unit} not yet ended.", labels=["state"])
             for unit in ("requests", "samples")
         )
-        for state, is_bound in (("active", True), ("waiting", False)):
-            jobs = [job for job in self._dispatch.scheduler.tickets.values() if bool(job.engine) == is_bound]
+        for state, jobs in zip(("active", "waiting"), self._dispatch.scheduler.pending(), strict=True):
             requests.add_metric([state], len(jobs))
             samples.add_metric([state], sum(job.samples for job in jobs))
         return [requests, samples]

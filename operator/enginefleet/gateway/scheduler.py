@@ -189,33 +189,35 @@ class Scheduler(Generic[T]):
             cause = f"the request demands version {ticket.version}, and the fleet is past it"
             self._refuse(ticket, errors.VersionConflictError(cause))
 
+    def pending(self) -> tuple[list[T], list[T]]:
+        """The active tickets, and the others."""
+        tickets = self.tickets.values()
+        return [each for each in tickets if each.engine], [each for each in tickets if not each.engine]
+
     def fitting(self, ticket: Ticket) -> list[Engine]:
         """The engines that it may go to, with room or without."""
         engines = self.engines
         if self._is_uniform and engines:
             return engines if _meets(engines[0], ticket) else []
         engines = [each for each in engines if _meets(each, ticket)]
-        if ticket.tried.issuperset(each for each in engines if not each.share):
+        stable = [each for each in engines if not each.share]
+        if ticket.tried.issuperset(stable):
             return engines
-        if ticket.tried:  # It may be the canary that it failed on.
-            return [each for each in engines if not each.share]
-        if 100 * ticket.luck >= max((each.share or 0 for each in engines), default=0):
-            return [each for each in engines if not each.share] or engines
-        return [each for each in engines if each.share and self._has_room(each, ticket)] or engines
+        if _draws_canary(ticket, engines):
+            return [each for each in engines if each.share and self._has_room(each, ticket)] or engines
+        return stable
 
     def choose(self, ticket: Ticket, kept: Set[Engine] = frozenset()) -> Engine | None:
         """The least busy engine with room, unless one that is hardly busier has seen the prompt."""
-        engines = self.fitting(ticket)
-        if kept or ticket.tried:
-            engines = [each for each in engines if each not in kept and self._has_room(each, ticket)]
-            engines = [each for each in engines if each not in ticket.tried] or engines
-        if not engines:
+        if not (engines := self.fitting(ticket)):
             return None
         least = min(engines, key=_LOAD)
-        if least.is_slow or not self._has_room(least, ticket):
-            if self._is_uniform and self.limits.replicas == 1 and not least.is_slow:
-                return None
-            if not (engines := [each for each in engines if self._has_room(each, ticket)]):
+        is_plain = not (kept or ticket.tried or least.is_slow)
+        if not (is_plain and self._has_room(least, ticket)):
+            if is_plain and self._is_uniform and self.limits.replicas == 1:
+                return None  # If the least busy is full, all are.
+            engines = [each for each in engines if each not in kept and self._has_room(each, ticket)]
+            if not (engines := [each for each in engines if each not in ticket.tried] or engines):
                 return None
             least = min(engines, key=lambda each: (each.is_slow, each.load))
         length, holders = self._prefixes.longest(ticket.keys)
@@ -297,6 +299,11 @@ class Scheduler(Generic[T]):
 def is_uneven(busier: int, other: int) -> bool:
     """Whether two loads differ by enough to be worth moving a request."""
     return busier - other >= max(4, busier // 16)
+
+
+def _draws_canary(ticket: Ticket, engines: list[Engine]) -> bool:
+    """A second try never does, since it may be the canary that it failed on."""
+    return not ticket.tried and 100 * ticket.luck < max(each.share or 0 for each in engines)
 
 
 def _meets(engine: Engine, ticket: Ticket) -> bool:

@@ -110,7 +110,7 @@ def application(
 
 
 async def _report(request: web.Request, error: errors.FleetError) -> web.StreamResponse:
-    if not has_replied(request):
+    if _STREAM not in request:
         headers = {"Retry-After": f"{error.retry_after:.0f}"} if error.retry_after else {}
         headers |= request.get(HEADERS, {})
         return web.json_response(error.to_json(), status=error.status, headers=headers)
@@ -152,11 +152,6 @@ def reply(body: Model) -> web.Response:
     return web.Response(
         body=body.model_dump_json(exclude_none=True).encode(), content_type="application/json"
     )
-
-
-def has_replied(request: web.Request) -> bool:
-    """Whether part of a stream has gone out, after which the request cannot be tried again."""
-    return _STREAM in request
 
 
 async def begin_stream(request: web.Request) -> web.StreamResponse:

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from typing import Annotated, TypeVar
 
 from aiohttp import web
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from enginefleet.api import errors
-from enginefleet.api.base import Model, describe
+from enginefleet.api.base import Model
 from enginefleet.api.stock import Sent
 from enginefleet.gateway.stock.group import Group
+from enginefleet.transport import serving
 from enginefleet.weights.outline import ELEMENTS
 
 Address = Annotated[str, Field(pattern=r"^[A-Za-z0-9:][\w:.-]*$", max_length=253)]
@@ -34,10 +35,7 @@ B = TypeVar("B", bound=Body)
 async def parse(request: web.Request, kind: type[B]) -> B:
     """Clients send nothing, `null` or `{}` where all fields have defaults."""
     data = (await request.read()).strip()
-    try:
-        return kind.model_validate_json(b"{}" if data in (b"", b"null") else data)
-    except ValidationError as error:
-        raise errors.InvalidRequestError(describe(error)) from None
+    return serving.decode(b"{}" if data in (b"", b"null") else data, kind)
 
 
 def tensors_of(names: Sequence[str], dtypes: Sequence[str], shapes: Sequence[Shape]) -> tuple[Sent, ...]:
