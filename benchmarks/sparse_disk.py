@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from benchmarks.harness import require, timed
 from benchmarks.training import MAIN_SHARE
 from enginefleet.api.agent import EngineConfig
-from enginefleet.local.control_plane import free_ports
 from enginefleet.local.downloads import install_engine
 from enginefleet.local.processes import Processes
+from enginefleet.transport.ports import free_port
 from enginefleet_engine.drivers.base import Meeting
 from enginefleet_engine.drivers.vllm import VllmDriver
 from tests.support.cluster import eventually
@@ -39,7 +39,7 @@ def measure(home, trainer, files, repeats):
         model_name="stock", type="vllm", bundle={"device": "cpu"}, dtype="bfloat16", max_model_len=2048
     )
     driver, python = (
-        VllmDriver(config, None, free_ports("127.0.0.1", 1)[0], None, Meeting(address="", port=0, seed=0)),
+        VllmDriver(config, None, free_port("127.0.0.1"), None, Meeting(address="", port=0, seed=0)),
         install_engine(home, "vllm") / "python",
     )
     environment = driver.environment(config) | driver.credentials

@@ -1,5 +1,4 @@
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -11,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from enginefleet.api import errors
+from enginefleet.transport.ports import free_port
 from enginefleet.weights.broadcast import Channel
 from tests.support.cluster import eventually, process_of, resource
 from tests.support.models import assert_made_by
@@ -97,8 +97,7 @@ def test_a_deleted_pods_replacement_never_answers_at_an_old_version(served):
 
 
 def test_a_declared_group_says_where_the_trainer_listens(served, uploads):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port("127.0.0.1")
     spec = {"fleet": "policy", "masterAddress": "localhost", "masterPort": port, "backend": "gloo"}
     served.cluster.apply(resource("WeightGroup", "declared", **spec))
     assert "3 ranks" in served.cluster.wait("weightgroup", "declared", "Ready")["message"]
@@ -111,8 +110,7 @@ def test_a_declared_group_says_where_the_trainer_listens(served, uploads):
 
 def test_a_trainer_that_the_engines_cannot_reach_is_told_so(served):
     old = served.client.version
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port("127.0.0.1")
     spec = {"masterAddress": "127.0.0.2", "masterPort": port, "backend": "gloo"}
     served.cluster.apply(resource("WeightGroup", "declared", fleet="policy", **spec))
     with served.connect(master_address="127.0.0.1") as trainer:

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from enginefleet.api import crd
 from enginefleet.controller import permissions
-from enginefleet.local.control_plane import free_ports
 from enginefleet.local.credentials import Credentials
+from enginefleet.transport.ports import free_port
 from tests.support.stock import http
 
 RBAC = "rbac.authorization.k8s.io"
@@ -35,7 +35,7 @@ def install(cluster, *definitions):
 
 class Operator:
     def __init__(self, arguments, kubeconfig, folder):
-        (self._port,) = free_ports("127.0.0.1", 1)
+        self._port = free_port("127.0.0.1")
         self._log = folder / f"{self._port}.log"
         command = [sys.executable, "-m", "enginefleet.cli", "operator", f"--listen=127.0.0.1:{self._port}"]
         with self._log.open("w") as log:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import socket
 import subprocess
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -15,6 +14,7 @@ import yaml
 from enginefleet.api.names import OPERATOR_PORT
 from enginefleet.local.downloads import install_from_conda_forge
 from enginefleet.local.home import Home
+from enginefleet.transport.ports import free_port
 from tests.support.helm import CHART, helm
 from tests.support.stock import http
 
@@ -82,8 +82,7 @@ class Prometheus:
         config = {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs, "rule_files": ["rules.json"]}
         (folder / "rules.json").write_text(json.dumps(shipped("alerts.yaml")["spec"]))
         (folder / "prometheus.yaml").write_text(json.dumps(config))
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        address = f"127.0.0.1:{free_port('127.0.0.1')}"
         command = [_program(), "--config.file=prometheus.yaml", "--log.level=warn"]
         with subprocess.Popen([*command, f"--web.listen-address={address}"], cwd=folder) as process:
             try:

@@ -6,9 +6,8 @@ Its master takes no second object until it is 15 s old, so the first upload wait
 import asyncio
 import json
 import secrets
-import socket
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from obstore.exceptions import BaseError
@@ -18,6 +17,7 @@ from enginefleet.local.credentials import Credentials
 from enginefleet.local.downloads import install_from_conda_forge
 from enginefleet.local.home import Home
 from enginefleet.local.processes import Processes
+from enginefleet.transport.ports import free_ports
 from tests.support.cluster import eventually
 
 SEAWEEDFS = ("seaweedfs=4.18",)
@@ -57,7 +57,7 @@ class S3:
         home = Home.default()
         asyncio.run(install_from_conda_forge(home, home.cache / "seaweedfs", SEAWEEDFS))
         with tempfile.TemporaryDirectory(prefix="enginefleet-s3-") as name:
-            folder, ports = Path(name), _free_ports()
+            folder, ports = Path(name), dict(zip(_PORTS, free_ports(_HOST, len(_PORTS)), strict=True))
             tls, processes = Credentials(folder, ""), Processes(folder)
             tls.create(_HOST)
             key = {"accessKey": secrets.token_hex(10).upper(), "secretKey": secrets.token_urlsafe(30)}
@@ -100,10 +100,3 @@ class S3:
                 for port in ports.values():  # It has no option for where these go.
                     for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
                         path.unlink()
-
-
-def _free_ports():
-    with ExitStack() as stack:
-        return {
-            name: stack.enter_context(socket.create_server((_HOST, 0))).getsockname()[1] for name in _PORTS
-        }

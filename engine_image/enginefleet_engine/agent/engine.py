@@ -14,11 +14,12 @@ from enginefleet.api.errors import EngineFailedError, FleetError, UnavailableErr
 from enginefleet.api.names import AGENT_PORT
 from enginefleet.transport.calls import TRANSFER, ConnectionLost, Peer, http_url
 from enginefleet.transport.holding import until_end
+from enginefleet.transport.ports import free_port
 from enginefleet.transport.waiting import deadline, race, together
 from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet_engine.agent import steps
 from enginefleet_engine.agent.context import Context
-from enginefleet_engine.agent.ranks import Ranks, free_port, running_ranks
+from enginefleet_engine.agent.ranks import Ranks, running_ranks
 from enginefleet_engine.drivers.base import Meeting
 from enginefleet_engine.plugin.orders import RELOAD_PREFIX, Order, Outcome
 

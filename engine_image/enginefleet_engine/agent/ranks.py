@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import socket
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
@@ -15,6 +14,7 @@ import aiohttp
 from enginefleet.api.agent import EngineConfig
 from enginefleet.api.errors import CannotSwapError, EngineFailedError
 from enginefleet.api.names import POD_IP_ENV
+from enginefleet.transport.ports import free_port
 from enginefleet.transport.waiting import together
 from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet.weights.edits import SWAP_SHARE
@@ -151,13 +151,6 @@ class Ranks:
         if outcome.failure:
             raise outcome.failure.to_error()
         return outcome
-
-
-def free_port(address: str) -> int:
-    with socket.create_server(
-        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-    ) as probe:
-        return int(probe.getsockname()[1])
 
 
 @asynccontextmanager

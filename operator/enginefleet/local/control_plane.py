@@ -1,6 +1,5 @@
 """The command lines of etcd, the API server, the scheduler and the controller manager."""
 
-import socket
 from pathlib import Path
 
 from enginefleet.local.credentials import Credentials
@@ -11,14 +10,6 @@ Command = list[str | Path]
 
 # Endpoints cannot hold loopback addresses, so the node routes Services itself. It also sends no heartbeats.
 _CONTROLLERS = "*,-endpoints-controller,-endpointslice-controller,-node-lifecycle-controller"
-
-
-def free_ports(address: str, count: int) -> list[int]:
-    sockets = [socket.create_server((address, 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
 
 
 def etcd(home: Home, keys: Credentials, url: str, peer_url: str) -> Command:

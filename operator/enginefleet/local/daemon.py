@@ -22,6 +22,7 @@ from enginefleet.local.pod import Host
 from enginefleet.local.processes import Processes, exit_code
 from enginefleet.transport import serving
 from enginefleet.transport.calls import new_session
+from enginefleet.transport.ports import free_ports
 from enginefleet.transport.waiting import race
 
 log = logging.getLogger("enginefleet.local")
@@ -29,7 +30,7 @@ log = logging.getLogger("enginefleet.local")
 
 async def _serve(home: Home, *, bare: bool) -> None:
     network, processes = Network(), Processes(home.state)
-    api_port, etcd_port, peer_port = control_plane.free_ports(network.host, 3)
+    api_port, etcd_port, peer_port = free_ports(network.host, 3)
     keys = Credentials(home.state, f"https://{network.host}:{api_port}")
     keys.create(network.host)
     keys.write_kubeconfig(home.kubeconfig)
