@@ -11,7 +11,8 @@ import torch
 from enginefleet.api.agent import Epoch
 from enginefleet.api.errors import GroupFailedError
 from enginefleet.api.group import Rendezvous
-from enginefleet.weights.broadcast import BUCKET_BYTES, Channel
+from enginefleet.weights.broadcast import Channel
+from enginefleet.weights.reserves import BUCKET_BYTES
 from enginefleet_engine.plugin.orders import Order, Receive
 from tests.support.cluster import eventually
 from tests.support.devices import NEEDS_GPU

@@ -17,9 +17,9 @@ from enginefleet.api.names import POD_IP_ENV
 from enginefleet.transport.ports import free_port
 from enginefleet.transport.waiting import together
 from enginefleet.weights.checkpoint import Checkpoint
-from enginefleet.weights.edits import SWAP_SHARE
 from enginefleet.weights.folder import WEIGHTS_FILE
 from enginefleet.weights.outline import Outline
+from enginefleet.weights.reserves import SWAP_SHARE
 from enginefleet.weights.store import Draft, Store, reporting_full_disk
 from enginefleet_engine.agent import steps
 from enginefleet_engine.agent.drafting import Drafting

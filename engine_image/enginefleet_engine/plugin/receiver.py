@@ -5,7 +5,8 @@ import threading
 import torch
 
 from enginefleet.api.errors import GroupFailedError
-from enginefleet.weights.broadcast import BUCKET_BYTES, Channel, new_buffers
+from enginefleet.weights.broadcast import Channel, new_buffers
+from enginefleet.weights.reserves import BUCKET_BYTES
 from enginefleet.weights.store import reporting_full_disk
 from enginefleet_engine.plugin.collector import Collector
 from enginefleet_engine.plugin.orders import Receive

@@ -12,8 +12,9 @@ import xxhash
 from torch import Tensor
 
 from enginefleet.api.errors import CannotSwapError, WeightsDivergedError
-from enginefleet.weights.edits import SWAP_SHARE, Edits
+from enginefleet.weights.edits import Edits
 from enginefleet.weights.outline import TensorSpec
+from enginefleet.weights.reserves import SWAP_SHARE
 from enginefleet.weights.tensors import BITS
 from enginefleet_engine.plugin.mapping import Piece, trace
 

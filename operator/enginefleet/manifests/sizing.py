@@ -11,9 +11,10 @@ from enginefleet.api.fleet import EngineFleet, FleetSpec
 from enginefleet.controller.render.engine import engine_config
 from enginefleet.manifests.errors import ManifestError
 from enginefleet.weights.folder import weight_files
+from enginefleet.weights.reserves import BUCKET_BYTES, SWAP_SHARE
 
 DISK_COPIES = 3
-_STAGING_SHARE, _STAGING_EXTRA = 0.15, 64 << 20
+_STAGING_SHARE = round(3 * SWAP_SHARE, 9)  # A 2-byte value is staged with a 4-byte index.
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?([kmgtp]i?)?b?", re.IGNORECASE)
 
 
@@ -65,7 +66,7 @@ def needs(fleet: EngineFleet, size: int | None) -> tuple[Need, ...]:
         if spec.bundle.device == "gpu":
             share = _STAGING_SHARE / (spec.bundle.tensor_parallel * spec.bundle.pipeline_parallel)
             remark = "for staging, beyond its weights and NCCL's buffers"
-            found.append(Need(where="each GPU", multiple=share, extra_bytes=_STAGING_EXTRA, remark=remark))
+            found.append(Need(where="each GPU", multiple=share, extra_bytes=2 * BUCKET_BYTES, remark=remark))
     if spec.sync.takes_publishes:
         found.append(Need(where="the trainer's memory", multiple=2 if spec.sync.method == "nccl" else 1))
     if size is None:

@@ -11,8 +11,7 @@ import torch.distributed as dist
 from enginefleet.api.agent import Epoch
 from enginefleet.api.errors import TrainerUnreachableError
 from enginefleet.weights.communicator import Communicator
-
-BUCKET_BYTES = 32 << 20
+from enginefleet.weights.reserves import BUCKET_BYTES
 
 
 def new_buffers(device: torch.device) -> list[torch.Tensor]:

@@ -10,9 +10,8 @@ import numpy as np
 from enginefleet.api.base import Model
 from enginefleet.weights.changes import Positions, Values, raw
 from enginefleet.weights.outline import Block, Outline, TensorSpec
+from enginefleet.weights.reserves import SWAP_SHARE
 
-SWAP_SHARE = 0.05
-"""The largest share of a model's elements that is swapped. Workers reserve memory for that many."""
 _RUN_ELEMENTS = 1 << 22
 
 
