@@ -11,7 +11,7 @@ from enginefleet.api.base import Model
 from enginefleet.api.channel import Answer, Call, Report
 from enginefleet.api.errors import GenerationAbortedError, InvalidRequestError, UnavailableError
 from enginefleet.transport import serving
-from enginefleet_engine.agent import relaying, resuming, screening
+from enginefleet_engine.agent import replies, resuming, screening
 from enginefleet_engine.agent.context import Context
 from enginefleet_engine.agent.gate import Gate
 from enginefleet_engine.agent.generating import generate
@@ -94,15 +94,15 @@ class Inference:
             inner, outer = (b'"model":' + msgspec.json.encode(name) for name in (body["model"], asked))
 
             def edit(data: bytes) -> bytes:
-                return relaying.stamped(data, visit.stamps).replace(inner, outer)
+                return replies.stamped(data, visit.stamps).replace(inner, outer)
 
             body = await driver.adapt(call.path, body, salt) | (
                 driver.token_id_fields(call.path) if request else {}
             )
             async with driver.post(call.path, body) as upstream:
                 if not request or upstream.content_type != serving.EVENT_STREAM:
-                    return await relaying.relay(call, report, upstream, edit)
-                await relaying.follow(visit, upstream, edit)
+                    return await replies.relay(call, report, upstream, edit)
+                await replies.follow(visit, upstream, edit)
                 return b""
 
 

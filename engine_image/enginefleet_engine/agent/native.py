@@ -12,7 +12,7 @@ from enginefleet.api.errors import InvalidRequestError, NotFoundError
 from enginefleet.api.generation import NATIVE_PATHS
 from enginefleet.transport import serving
 from enginefleet_engine.agent.gate import Gate
-from enginefleet_engine.agent.relaying import END, relay, with_plain_versions
+from enginefleet_engine.agent.replies import END, relay, with_plain_versions
 from enginefleet_engine.agent.screening import TokenKey, check_harmless, check_messages, check_token_ids
 from enginefleet_engine.agent.visit import salt_for
 from enginefleet_engine.drivers.base import DONE, images_in, payloads

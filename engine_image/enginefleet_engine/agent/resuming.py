@@ -14,7 +14,7 @@ from enginefleet.api.revision import Stamp
 from enginefleet_engine.agent import screening
 from enginefleet_engine.agent.endings import BROKEN
 from enginefleet_engine.agent.progress import Grown, Leg, Line, Parsed, Said, Start
-from enginefleet_engine.agent.relaying import END, versions_field
+from enginefleet_engine.agent.replies import END, versions_field
 from enginefleet_engine.agent.sampling import Sampling
 from enginefleet_engine.agent.visit import Visit
 from enginefleet_engine.drivers.base import CHAT, Driver, images_in

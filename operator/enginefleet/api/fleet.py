@@ -8,7 +8,8 @@ from enginefleet.api.adapters import AdapterStatus, Lora
 from enginefleet.api.base import Column, Model, Name, Resource, Status, checked, rule
 from enginefleet.api.bundle import Bundle, Shape, bundle_rules
 from enginefleet.api.engine import AbsolutePath, EngineSpec, SecretKey
-from enginefleet.api.placement import Backoff, EngineStatus, GatewaySpec, Lifecycle, Placed, Placement
+from enginefleet.api.gateway import GatewaySpec
+from enginefleet.api.placement import Backoff, EngineStatus, Lifecycle, Placed, Placement
 from enginefleet.api.revision import SOURCE_FORMS, Weights, is_source
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]

@@ -64,24 +64,6 @@ class Lifecycle(Model):
     """After this many restarts in a row, a broken engine's pods are kept for debugging. By default, never."""
 
 
-class Service(Model):
-    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
-    """The Service's type."""
-    annotations: Annotations = Field(default_factory=dict)
-    """For a cloud's load balancer."""
-
-
-class Ingress(Model):
-    host: Name
-    """The host name that trainers and clients use."""
-    class_name: Name | None = None
-    """The IngressClass. By default, the cluster's."""
-    tls_secret: Name | None = None
-    """A Secret with the host's certificate."""
-    annotations: Annotations = Field(default_factory=dict)
-    """For the ingress controller, which must allow large bodies and long requests."""
-
-
 class Placed(Model):
     """A pod without an engine."""
 
@@ -89,21 +71,6 @@ class Placed(Model):
     """Its container's requests and limits. By default, it requests 50m of CPU and 128Mi."""
     pod_template: PodTemplate | None = None
     """Additions to the pod."""
-
-
-class GatewaySpec(Placed):
-    replicas: int = Field(1, ge=1, le=64)
-    """The number of gateway pods. Each client address keeps to one of them."""
-    max_active: int = Field(256, ge=1, le=65536)
-    """The most samples that one engine gets at once. Set it to the engine's largest batch."""
-    max_waiting: int = Field(16384, ge=1, le=2**20)
-    """The most requests that wait for an engine in one gateway pod."""
-    tls_secret: Name | None = None
-    """A Secret with `tls.crt` and `tls.key`. The gateway then speaks only HTTPS, and follows renewals."""
-    service: Service = Service()
-    """How the gateway is reached."""
-    ingress: Ingress | None = None
-    """An Ingress in front of the Service."""
 
 
 class EngineStatus(Model):

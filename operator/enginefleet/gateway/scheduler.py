@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from enginefleet.api import errors
-from enginefleet.api.placement import GatewaySpec
+from enginefleet.api.gateway import GatewaySpec
 from enginefleet.gateway.prefixes import Prefixes
 
 _LOAD = attrgetter("load")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from enginefleet.api import errors
-from enginefleet.api.placement import GatewaySpec
+from enginefleet.api.gateway import GatewaySpec
 from enginefleet.gateway.pacing import Paces
 from enginefleet.gateway.prefixes import keys_of
 from enginefleet.gateway.scheduler import Engine, Scheduler, Ticket

@@ -8,8 +8,8 @@ from enginefleet.api.agent import DRAIN_SECONDS, ExternalConfig
 from enginefleet.api.base import GROUP, Json
 from enginefleet.api.engine import External
 from enginefleet.api.fleet import EngineFleet, Images
+from enginefleet.api.gateway import Ingress
 from enginefleet.api.group import WeightGroup
-from enginefleet.api.placement import Ingress
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller.render.defaults import with_defaults
 from enginefleet.controller.render.network import network_policy
