@@ -13,7 +13,7 @@ from enginefleet.api import errors
 from enginefleet.api.agent import Setback
 from enginefleet.transport.waiting import deadline
 from enginefleet.weights.checkpoint import Checkpoint
-from enginefleet.weights.folder import WEIGHTS_FILE
+from enginefleet.weights.folder import ADAPTER_WEIGHTS, WEIGHTS_FILE
 from enginefleet_engine.agent.context import Context
 from enginefleet_engine.agent.staging import Staging
 from enginefleet_engine.drivers.base import Driver
@@ -106,7 +106,7 @@ class Adapters:
     async def _load(self, driver: Driver, serial: int, checkpoint: Checkpoint) -> None:
         folder = self._context.store.scratch()
         await asyncio.to_thread(checkpoint.link_into, folder)
-        (folder / WEIGHTS_FILE).rename(folder / "adapter_model.safetensors")
+        (folder / WEIGHTS_FILE).rename(folder / ADAPTER_WEIGHTS)
         try:
             await driver.load_adapter(serial, folder)
         except errors.LoadFailedError as error:

@@ -92,6 +92,11 @@ class Status(Model):
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)
 
+    def holding(self, generation: int) -> Condition | None:
+        """The condition that is true, once the operator has seen that generation of the spec."""
+        is_current = self.observed_generation == generation
+        return next((each for each in self.conditions if is_current and each.status == "True"), None)
+
 
 class Owner(Model):
     api_version: str

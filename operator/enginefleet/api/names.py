@@ -49,7 +49,8 @@ DEFAULT_IMAGE_PREFIX = "localhost/enginefleet"
 Token = Literal["inference", "admin", "internal"]
 AUTHORITY_KEY = "ca.crt"
 
-_MAX_STEM = 40
+MAX_STEM = 40
+"""Up to this length, a fleet's Services and labels carry its name as it is."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,9 @@ class Names:
     @property
     def stem(self) -> str:
         """The fleet's name if Services and labels can carry it; else a legal name that is as unique."""
-        if len(self.fleet) <= _MAX_STEM and re.fullmatch(r"[a-z][a-z0-9-]*", self.fleet):
+        if len(self.fleet) <= MAX_STEM and re.fullmatch(r"[a-z][a-z0-9-]*", self.fleet):
             return self.fleet
-        readable = self.fleet.replace(".", "-")[: _MAX_STEM - 12]
+        readable = self.fleet.replace(".", "-")[: MAX_STEM - 12]
         return f"f-{readable}-{xxhash.xxh32_hexdigest(self.fleet.encode())}"
 
     @property

@@ -15,6 +15,7 @@ TIMEOUT_HEADER = "Enginefleet-Timeout"
 MIN_VERSION_HEADER = "Enginefleet-Min-Version"
 VERSION_HEADER = "Enginefleet-Version"
 DEFAULT_TIMEOUT_SECONDS = 600.0
+MAX_TIMEOUT_SECONDS = 86400
 
 PENDING_PATH = "/enginefleet/v1/pending"
 ABORT_PATH = "/enginefleet/v1/abort"

@@ -70,10 +70,7 @@ def status(
         said = None
         while True:
             _, rollout = await subject.read()
-            is_current = rollout.status.observed_generation == rollout.metadata.generation
-            holding = next(
-                (each for each in rollout.status.conditions if is_current and each.status == "True"), None
-            )
+            holding = rollout.status.holding(rollout.metadata.generation)
             line = f"{holding.reason}: {holding.message}" if holding else "Waiting for the operator"
             if line != said:
                 typer.echo(said := line)

@@ -116,10 +116,8 @@ def report(seen: Seen) -> FleetReport:
 
 
 def state_of(resource: Resource, status: Status) -> State:
-    is_current = status.observed_generation == resource.metadata.generation
-    for each in status.conditions:
-        if is_current and each.status == "True":
-            return State(condition=each.type, reason=each.reason, message=each.message)
+    if holding := status.holding(resource.metadata.generation):
+        return State(condition=holding.type, reason=holding.reason, message=holding.message)
     return State(condition="Unknown", message="Waiting for the operator")
 
 

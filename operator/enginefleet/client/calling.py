@@ -20,7 +20,6 @@ from enginefleet.transport.calls import ConnectionLost, error_in
 M = TypeVar("M", bound=Model)
 
 _MAX_IN_FLIGHT = 8192
-_MAX_TIMEOUT_SECONDS = 86400
 _GRACE_SECONDS = 5
 """The gateway's deadline comes first, because its error can name the cause."""
 _LAST_MOMENT_SECONDS = 0.01
@@ -196,7 +195,7 @@ class Caller:
                 raise self._late(call, cause)
 
     async def _attempt(self, call: Call, name: str, path: str, body: bytes, reply: type[M]) -> M:
-        left, began = min(max(self._left(call), 0.001), _MAX_TIMEOUT_SECONDS), self.clock.now()
+        left, began = min(max(self._left(call), 0.001), scheduling.MAX_TIMEOUT_SECONDS), self.clock.now()
         headers = {**call.headers, scheduling.ID_HEADER: name, scheduling.TIMEOUT_HEADER: f"{left:.3f}"}
         call.requests += 1
         self.counters.requests += 1

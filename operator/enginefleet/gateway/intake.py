@@ -13,7 +13,6 @@ from enginefleet.api.base import MAX_INT64
 from enginefleet.api.errors import InvalidRequestError
 
 MAX_SAMPLES = 4096
-_MAX_TIMEOUT_SECONDS = 86400
 _LABEL = re.compile(scheduling.LABEL_PATTERN).fullmatch
 _BATCH = re.compile(rb'\[\s*["\[]').match
 _NOTHING = Raw()
@@ -85,8 +84,6 @@ def timeout(headers: Mapping[str, str]) -> float:
         seconds = float(headers.get(scheduling.TIMEOUT_HEADER, scheduling.DEFAULT_TIMEOUT_SECONDS))
     except ValueError:
         seconds = math.nan
-    if not 0 < seconds <= _MAX_TIMEOUT_SECONDS:
-        raise InvalidRequestError(
-            f"{scheduling.TIMEOUT_HEADER} must be in seconds, above 0 and up to {_MAX_TIMEOUT_SECONDS}"
-        )
+    if not 0 < seconds <= (most := scheduling.MAX_TIMEOUT_SECONDS):
+        raise InvalidRequestError(f"{scheduling.TIMEOUT_HEADER} must be in seconds, above 0 and up to {most}")
     return seconds

@@ -10,7 +10,7 @@ from enginefleet.api.base import Model
 from enginefleet.api.fleet import EngineFleet, FleetSpec
 from enginefleet.controller.render.engine import engine_config
 from enginefleet.manifests.errors import ManifestError
-from enginefleet.weights.folder import weight_files
+from enginefleet.weights.folder import file_names, weight_files
 from enginefleet.weights.reserves import BUCKET_BYTES, SWAP_SHARE
 
 DISK_COPIES = 3
@@ -49,8 +49,7 @@ def local_size(source: str) -> int | None:
     folder = Path(source.removeprefix("file://"))
     if not (source.startswith("file://") and folder.is_dir()):
         return None
-    names = {path.name for path in folder.iterdir() if path.is_file()}
-    return sum((folder / name).stat().st_size for name in weight_files(names, folder))
+    return sum((folder / name).stat().st_size for name in weight_files(file_names(folder), folder))
 
 
 def needs(fleet: EngineFleet, size: int | None) -> tuple[Need, ...]:

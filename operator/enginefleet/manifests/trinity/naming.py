@@ -4,21 +4,20 @@ import re
 import unicodedata
 from collections.abc import Collection
 
+from enginefleet.api.names import MAX_STEM
 from enginefleet.manifests.trinity.section import Section
 
-# Up to this length, a fleet's Services and labels carry its name as it is.
-_MAX_LENGTH = 40
 _MAX_SUFFIX = 16
 
 
 def fleet_name(text: str) -> str:
     name = _words(text) or "policy"
-    return (name if name[0].isalpha() else f"run-{name}")[:_MAX_LENGTH].rstrip("-")
+    return (name if name[0].isalpha() else f"run-{name}")[:MAX_STEM].rstrip("-")
 
 
 def auxiliary_name(policy: str, own: str | None, index: int, taken: Collection[str]) -> str:
     suffix = _words(own or "")[:_MAX_SUFFIX].rstrip("-") or f"auxiliary-{index}"
-    while (name := f"{policy[: _MAX_LENGTH - len(suffix) - 1].rstrip('-')}-{suffix}") in taken:
+    while (name := f"{policy[: MAX_STEM - len(suffix) - 1].rstrip('-')}-{suffix}") in taken:
         suffix = f"auxiliary-{index}"
         index += 1
     return name
