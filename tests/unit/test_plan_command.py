@@ -137,6 +137,7 @@ def test_other_refusals(spec, complaint):
         ("spec:", "spec:\n  replicas: .inf", "spec.replicas: JSON cannot hold"),
         ("spec:", "spec:\n  replicas: !!int many", "does not fit its YAML tag"),
         ("spec:", "spec:\n\treplicas: 1", "line 6: YAML allows no tab"),
+        ("kind: ", "kind:\N{NO-BREAK SPACE}", "line 2 has a no-break space"),
     ],
 )
 def test_mistakes_in_the_file(old, new, complaint):

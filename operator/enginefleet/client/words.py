@@ -70,4 +70,7 @@ def _row(row: Any) -> Words:
 
 def _words(line: str | bytes) -> Iterable[str]:
     text = line.decode() if isinstance(line, bytes) else line
-    return chain.from_iterable(csv.reader(io.StringIO(text.removeprefix("\ufeff"), newline=""), strict=True))
+    lines = io.StringIO(text.removeprefix("\ufeff"), newline="").readlines()
+    reader = csv.reader(lines, strict=True)
+    # Spaces count within a word. But among other lines, one that only looks blank would end samples early.
+    return chain.from_iterable(row for row in reader if len(lines) == 1 or lines[reader.line_num - 1].strip())

@@ -1,5 +1,6 @@
 """Refusing YAML that is too large, too deep or ambiguous, before anything is built from it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from enginefleet.manifests.errors import ManifestError
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
 MAX_VALUES = 50_000
+_NO_BREAK_SPACE = re.compile(rb"(:|^[ -]*)\xc2\xa0", re.MULTILINE)
+"""Where a space belongs, as in text that was copied from a web page."""
 
 
 @dataclass
@@ -32,8 +35,16 @@ def read_limited(file: BinaryIO) -> bytes:
     content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise ManifestError(f"the file is over {MAX_BYTES >> 20} MiB")
-    with explaining_yaml():
-        _measure(content)
+    try:
+        with explaining_yaml():
+            _measure(content)
+    except ManifestError as error:
+        if pasted := _NO_BREAK_SPACE.search(content):
+            line = content.count(b"\n", 0, pasted.end()) + 1
+            raise ManifestError(
+                f"{error}; line {line} has a no-break space, which YAML takes for text"
+            ) from None
+        raise
     return content
 
 

@@ -239,6 +239,11 @@ async def test_word_lists_go_to_nemos_array_and_back():
 def test_word_lists_are_read_as_csv():
     rows = ['"a, b", c,,', ["a", "b,c"], b"\xef\xbb\xbfa,b\r\n", '"\n"', ""]
     assert word_lists(rows).values == [["a, b", " c"], ["a", "b", "c"], ["a", "b"], ["\n"], []]
+    assert word_lists(["a \n  \nb\n", 'a\n"\n \n"\n" "', " "]).values == [
+        ["a ", "b"],
+        ["a", "\n \n", " "],
+        [" "],
+    ]
     for wrong in (
         "a,b",
         ['"a'],

@@ -102,7 +102,11 @@ def test_a_writer_that_pauses_between_shards_is_waited_for(fetcher, saved, monke
 
 @pytest.mark.parametrize(
     "command",
-    ["sha256sum * > SHA256SUMS", r"sha256sum --binary ./* | sed 's/$/\r/' > ../sums; mv ../sums SHA256SUMS"],
+    [
+        "sha256sum * > SHA256SUMS",
+        r"sha256sum --binary ./* | sed 's/$/\r/' > ../sums; mv ../sums SHA256SUMS",
+        "sha256sum * | sed 's/$/  /' > ../sums; mv ../sums SHA256SUMS",
+    ],
 )
 def test_a_folder_that_matches_its_sums_is_taken_at_once(fetcher, saved, monkeypatch, command):
     shell(saved, command)

@@ -25,7 +25,7 @@ _REASONS = {
         "api_key enable_openai_api proxy_port listen_address service_status_check_interval "
         "min_running_model_num": "the gateway serves the OpenAI API, with tokens of its own",
         "lora_configs fully_sharded_loras max_cpu_loras enable_lora enable_runtime_lora_updating "
-        "lora_modules lora_kwargs": "fleets take whole checkpoints; merge the adapter into the weights",
+        "lora_modules lora_kwargs": "publish merges an adapter in training; saved ones go in spec.lora",
         "chat_template custom_chat_template chat_template_path": "save it with the checkpoint's tokenizer",
         "env_vars": "values may be secrets; put what the engines need in spec.engine.env",
         "stages": "only the top level is imported, without a stage's own mode or explorer",

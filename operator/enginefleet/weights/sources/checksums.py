@@ -14,7 +14,7 @@ from enginefleet.weights.sources.origin import Origin
 SUMS_FILE = "SHA256SUMS"
 
 _MAX_SUMS_BYTES = 16 << 20
-_LINE = re.compile(r"^([0-9a-fA-F]{64}) [ *]?(?:\./)?(.+)$", re.MULTILINE)
+_LINE = re.compile(r"^([0-9a-fA-F]{64}) [ *]?(?:\./)?(.*\S)", re.MULTILINE)
 
 
 class Checksum(NamedTuple):
@@ -40,7 +40,7 @@ def check_sums(origin: Origin, folder: Path, names: Sequence[str]) -> None:
     with (folder / SUMS_FILE).open(encoding="utf-8-sig", errors="replace") as file:
         sums = {name: Checksum("sha256", value) for value, name in _LINE.findall(file.read(_MAX_SUMS_BYTES))}
     if unlisted := [name for name in names if name not in sums]:
-        raise CorruptCheckpointError(f"{SUMS_FILE} has no line for {unlisted[0]}")
+        raise CorruptCheckpointError(f"{SUMS_FILE} has no line for {unlisted[0]}, as sha256sum writes one")
     # A file that has not arrived yet may be one that a checkpoint can do without, such as its chat template.
     present = origin.entries()
     if missing := [name for name in side_files(sums) if name not in present]:
