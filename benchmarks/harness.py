@@ -30,19 +30,22 @@ def isolate(prepare):
     if _ISOLATED not in os.environ:
         environment = os.environ | {_ISOLATED: str(prepare()), "HF_HUB_OFFLINE": "1"}
         os.execvpe("unshare", ["unshare", "--map-root-user", "--net", *sys.orig_argv], environment)
-    _run("ip link set lo up")
+    configure("ip link set lo up")
     return Path(os.environ[_ISOLATED])
 
 
 def shape(addresses, megabits):
     """Give each address an uplink of its own. Everything else shares one more."""
-    _run("tc qdisc replace dev lo root handle 1: htb default 1")
+    configure("tc qdisc replace dev lo root handle 1: htb default 1")
     for number, address in enumerate([None, *addresses], 1):
         bucket = f"rate {megabits}mbit burst 256k cburst 256k quantum 65536"
-        _run(f"tc class add dev lo parent 1: classid 1:{number:x} htb {bucket}")
+        configure(f"tc class add dev lo parent 1: classid 1:{number:x} htb {bucket}")
         if address:
-            _run(f"tc filter add dev lo parent 1: protocol ip u32 match ip src {address} flowid 1:{number:x}")
+            configure(
+                f"tc filter add dev lo parent 1: protocol ip u32 match ip src {address} flowid 1:{number:x}"
+            )
 
 
-def _run(command):
-    subprocess.run(command.split(), check=True, env={"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"})
+def configure(command):
+    """Run `ip` or `tc`. Returns what it printed."""
+    return subprocess.check_output(command.split(), env={"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"})
