@@ -16,6 +16,7 @@ from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
 
 from enginefleet.api.base import API_VERSION, Json, Resource, Status, timestamp
+from enginefleet.api.sockets import probing_socket
 
 R = TypeVar("R", bound=Resource)
 
@@ -83,6 +84,10 @@ def in_cluster() -> bool:
 class Kube:
     def __init__(self, client: ApiClient, namespace: str) -> None:
         self._client = client
+        self._connector = aiohttp.TCPConnector(
+            limit=64, ssl=client.rest_client.ssl_context, socket_factory=probing_socket
+        )
+        client.configuration.client_session_kwargs = {"connector": self._connector}
         self._sockets: aiohttp.ClientSession | None = None
         self.server: str = client.configuration.host
         self.namespace = namespace
@@ -91,7 +96,6 @@ class Kube:
     @classmethod
     async def connect(cls, kubeconfig: str | Path | None = None, context: str | None = None) -> Self:
         settings = Configuration()
-        settings.connection_pool_maxsize = 64
         try:
             if kubeconfig is None and context is None and in_cluster():
                 config.load_incluster_config(client_configuration=settings)
@@ -114,6 +118,7 @@ class Kube:
 
     async def aclose(self) -> None:
         await self._client.close()
+        await self._connector.close()
         if self._sockets:
             await self._sockets.close()
 
@@ -211,7 +216,9 @@ class Kube:
     async def websocket(self, path: str, protocol: str, **query: str) -> aiohttp.ClientWebSocketResponse:
         url, headers = await self._address("GET", path, query)
         settings = self._client.configuration
-        self._sockets = self._sockets or aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        self._sockets = self._sockets or aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=probing_socket)
+        )
         try:
             return await self._sockets.ws_connect(
                 url,

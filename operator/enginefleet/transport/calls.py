@@ -11,6 +11,7 @@ from yarl import URL
 
 from enginefleet.api.base import Model
 from enginefleet.api.errors import Failure, FleetError, UnavailableError
+from enginefleet.api.sockets import probing_socket
 
 M = TypeVar("M", bound=Model)
 
@@ -23,7 +24,9 @@ def new_session(trust: ssl.SSLContext | None = None) -> aiohttp.ClientSession:
     """A session with no limit on connections or duration. Callers bring their own deadline."""
     return aiohttp.ClientSession(
         # Shorter than the engines' own keep-alive of 5 s, or a request could meet a closing socket.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3, ssl=trust or True),
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=3, ssl=trust or True, socket_factory=probing_socket
+        ),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         read_bufsize=1 << 20,
