@@ -31,7 +31,8 @@ def test_the_demo_the_trainers_and_the_lines_that_it_prints(tmp_path, engine):
         return result.stdout
 
     try:
-        output = run(sys.executable, "examples/demo.py", "--keep", "--engine", engine)
+        installed = "--old-file=.venv/.complete", f"BIN={Path(sys.executable).parent}"
+        output = run("make", *installed, "demo", "KEEP=1", f"ENGINE={engine}")
         assert re.search(
             r"Versions +0 to 4.*\nStall .*\nRequests +[1-9]\d* answered, 0 failed\nRestarts +0", output
         )
