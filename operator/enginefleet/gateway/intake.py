@@ -84,6 +84,7 @@ def timeout(headers: Mapping[str, str]) -> float:
         seconds = float(headers.get(scheduling.TIMEOUT_HEADER, scheduling.DEFAULT_TIMEOUT_SECONDS))
     except ValueError:
         seconds = math.nan
-    if not 0 < seconds <= (most := scheduling.MAX_TIMEOUT_SECONDS):
+    most = scheduling.MAX_TIMEOUT_SECONDS
+    if not 0 < seconds <= most:
         raise InvalidRequestError(f"{scheduling.TIMEOUT_HEADER} must be in seconds, above 0 and up to {most}")
     return seconds
