@@ -6,20 +6,33 @@ import signal
 import time
 from contextlib import aclosing, suppress
 
-from enginefleet.api.agent import GOAL_PATH, STATE_PATH
+from enginefleet.api.agent import LINK_PATH, STATE_PATH
 from enginefleet.api.names import AGENT_PORT
 from enginefleet.kube import lease
 from enginefleet.kube.client import Kube
+from enginefleet.transport.calls import Peer, new_session
 from tests.support.cluster import eventually, gpu_fleet, uids
 from tests.support.operators import install
 from tests.support.stock import http
 
 
-def ask_store(cluster, method, path, body=None):
+def store_url(cluster):
     (pod,) = cluster.list("pods", "-l", "enginefleet.io/store")
-    return http(
-        method, f"http://{pod['status']['podIP']}:{AGENT_PORT}{path}", cluster.token("internal"), body
-    )
+    return f"http://{pod['status']['podIP']}:{AGENT_PORT}"
+
+
+def store_state(cluster):
+    return json.loads(http("GET", store_url(cluster) + STATE_PATH, cluster.token("internal"))[1])
+
+
+async def offer_goal(cluster, goal):
+    """Returns when the store has ended the link."""
+    async with new_session() as session, asyncio.timeout(30):
+        store = Peer(session, store_url(cluster), lambda: cluster.token("internal"))
+        async with store.connect(LINK_PATH) as link:
+            await link.send_bytes(json.dumps(goal).encode())
+            async for _ in link:
+                pass
 
 
 def test_one_leads_and_agents_follow_only_the_latest(operators):
@@ -27,7 +40,7 @@ def test_one_leads_and_agents_follow_only_the_latest(operators):
 
     def term():
         with suppress(OSError):
-            return json.loads(ask_store(cluster, "GET", STATE_PATH)[1])["term"]
+            return store_state(cluster)["term"]
 
     def seconds_until_led_by(operator, number):
         began = time.monotonic()
@@ -54,8 +67,9 @@ def test_one_leads_and_agents_follow_only_the_latest(operators):
     assert eventually(lambda: cluster.get("lease", "leader"))["spec"]["leaseTransitions"] == 1
     first.process.send_signal(signal.SIGSTOP)  # To the others it is dead, but it will believe that it leads.
     assert lease.DURATION_SECONDS / 2 < seconds_until_led_by(second, 2) < 15
-    status, reply = ask_store(cluster, "PUT", GOAL_PATH, {"term": 1, "serial": 99, "floor": 99})
-    assert (status, b"no longer leads" in reply) == (409, True)
+    asyncio.run(offer_goal(cluster, {"term": 1, "serial": 99, "floor": 99}))
+    assert "no longer leads" in cluster.kubectl("logs", "-l", "enginefleet.io/store")
+    assert store_state(cluster)["floor"] == 0
     first.process.send_signal(signal.SIGCONT)
     eventually(lambda: len(first.said("standing by")) == 2)
     assert (term(), first.probe("readyz")) == (2, 200)
@@ -72,9 +86,9 @@ def test_one_leads_and_agents_follow_only_the_latest(operators):
     anew.stop()
     assert uids(cluster.list("pods")) == pods
     operators.start()
-    goal = json.loads(ask_store(cluster, "GET", STATE_PATH)[1])["goal"]
+    goal = store_state(cluster)["goal"]
     cluster.patch("fleet", "policy", sync={"verifySeconds": 5})
-    eventually(lambda: json.loads(ask_store(cluster, "GET", STATE_PATH)[1])["goal"] != goal)
+    eventually(lambda: store_state(cluster)["goal"] != goal)
 
 
 async def test_a_leader_whose_renewals_hang_stops(cluster, monkeypatch):

@@ -37,21 +37,28 @@ class Socket:
     def __init__(self, **_):
         self._frames = asyncio.Queue()
 
-    def join(self, other, lag):
-        self._other, self._lag = other, lag
+    def join(self, other, lag, go_on=lambda _: None):
+        self._other, self._lag, self._go_on = other, lag, go_on
 
     async def prepare(self, request):
         request.content(self)
 
     async def send_bytes(self, data):
-        self._other._frames.put_nowait(data)
+        self._go_on("before")
+        self._send(data)
+        self._go_on("after")
 
     def close(self):
-        self._other._frames.put_nowait(None)
+        self._send(None)
+
+    def _send(self, data):
+        now = asyncio.get_running_loop().time()
+        self._other._frames.put_nowait((now + self._lag(), data))
 
     async def receive(self):
-        data = await self._frames.get()
-        await asyncio.sleep(self._lag())
+        arrival, data = await self._frames.get()
+        if (wait := arrival - asyncio.get_running_loop().time()) > 0:
+            await asyncio.sleep(wait)
         return aiohttp.WSMessage(aiohttp.WSMsgType.BINARY if data else aiohttp.WSMsgType.CLOSED, data, None)
 
 
@@ -111,6 +118,9 @@ class Network:
             seconds += most * self._chance.random()
         return seconds
 
+    def _flight(self, source, destination):
+        return self.lag(source, destination) + 0.004 * self._chance.random()
+
     async def call(self, destination, serve, seconds, effect=None):
         """`serve` gets a function to answer with. A call with an `effect` arrives even if its caller left."""
         caller, answer = CURRENT.get(), self._loop.create_future()
@@ -130,7 +140,7 @@ class Network:
                 answer.add_done_callback(lambda _: task.cancel())
 
         self._go_on(caller, effect and f"before {effect}")
-        self._loop.call_later(self.lag(caller.name, destination) + 0.004 * self._chance.random(), arrive)
+        self._loop.call_later(self._flight(caller.name, destination), arrive)
         timer = self._loop.call_later(seconds or 1e9, lambda: settle(TimeoutError()))
         try:
             result = await answer
@@ -156,12 +166,15 @@ class Network:
 
     @asynccontextmanager
     async def ws_connect(self, url, *, headers, **_):
-        (host, path), caller, near, far = _split(url), CURRENT.get().name, Socket(), []
+        (host, path), caller, near, far = _split(url), CURRENT.get(), Socket(), []
+
+        def go_on(moment):
+            self._go_on(caller, f"{moment} a frame to {host}")
 
         def serve(reply):
             def accept(socket):
-                near.join(socket, partial(self.lag, host, caller))
-                socket.join(near, partial(self.lag, caller, host))
+                near.join(socket, partial(self._flight, caller.name, host), go_on)
+                socket.join(near, partial(self._flight, host, caller.name))
                 far.append(socket)
                 reply(near)
 

@@ -92,8 +92,8 @@ class Pod:
             token = world.nodes.tokens[self.fleet]["internal"]
             context = Context(self.host, self.disk, lambda url: Peer(world.network, url, lambda: token))
             agent = self.agent = Agent(self._config, context, world.network)
-            channels = Channels({GENERATE_PATH: self._generate}, lambda given: given == token)
-            routes = [*Control(agent).routes(), *channels.routes()]
+            channels = Channels({GENERATE_PATH: self._generate}, token.__eq__)
+            routes = [*Control(agent, token.__eq__).routes(), *channels.routes()]
             world.network.servers[self.host] = Server(self.process, routes, token)
             await race(agent.run(), self._drain())
         else:

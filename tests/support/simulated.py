@@ -16,13 +16,14 @@ import msgspec
 from aiohttp import web
 
 from enginefleet.api import errors
-from enginefleet.api.agent import HEARTBEAT_SECONDS, STATE_PATH, AgentState
+from enginefleet.api.agent import AgentState
 from enginefleet.api.channel import Part
 from enginefleet.api.names import AGENT_PORT
 from enginefleet.api.revision import Stamp
 from enginefleet.transport import serving
 from enginefleet.transport.waiting import Changes
 from enginefleet_engine.agent.channel import Channels
+from enginefleet_engine.agent.link import Link
 
 PATH = "/v1/completions"
 _BLOCK_TOKENS = 16
@@ -87,9 +88,10 @@ class Simulated:
             return web.json_response([{"num_reqs": count, "num_tokens": count, "load": count}])
 
         described = "health health_generate server_info get_server_info model_info get_model_info v1/models"
-        app.add_routes(Channels({PATH: self._answer}, lambda token: token not in self.revoked).routes())
+        link = Link(lambda: self.state, None, self._changes, self._accepts)
+        app.add_routes(Channels({PATH: self._answer}, self._accepts).routes())
         app.add_routes([web.get(f"/{path}", describe) for path in described.split()])
-        app.add_routes([web.get(STATE_PATH, self._state), web.get("/get_load", load)])
+        app.add_routes([*link.routes(), web.get("/get_load", load)])
         self._runner = web.AppRunner(
             app, access_log=None, logger=_QUIET, handler_cancellation=True, shutdown_timeout=0.1
         )
@@ -109,10 +111,8 @@ class Simulated:
             if connection.transport:
                 connection.transport.abort()
 
-    async def _state(self, request):
-        known = request.query.get("after")
-        await self._changes.within(HEARTBEAT_SECONDS, lambda: str(self.state.sequence) != known)
-        return serving.reply(self.state)
+    def _accepts(self, token):
+        return token not in self.revoked
 
     async def _answer(self, call, report):
         body = serving.decode_openai(call.body, ["policy"])

@@ -27,7 +27,7 @@ class Stores:
     def __init__(self, session, seed):
         self.seed, self.pods, self.processes = seed, [], []
         self.changes = Changes()
-        self.links = AgentLinks(session, lambda: TOKEN, self.changes.notify)
+        self.links = AgentLinks(session, lambda: TOKEN, lambda _: self.changes.notify())
 
     @classmethod
     @asynccontextmanager

@@ -31,6 +31,7 @@ from enginefleet_engine.agent.stock import Stock
 async def main(terminated: Callable[[], Awaitable[object]]) -> None:
     config = EngineConfig.model_validate_json(text) if (text := os.environ.get(names.ENGINE_ENV)) else None
     tokens = serving.Tokens.mounted()
+    accepts = partial(tokens.accepts, kind="internal")
 
     def authorize(request: web.Request) -> None:
         if not tokens.presented(request, "internal"):
@@ -48,13 +49,13 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
         else:
             agent = Agent(config, context, session)
             answers: dict[str, Answer] = {}
-            routes, scrape = Control(agent).routes(), partial(metrics.scrape, agent)
+            routes, scrape = Control(agent, accepts).routes(), partial(metrics.scrape, agent)
             if config and agent.supervisor:
                 answers = (
                     Inference(agent.gate, config, context).answers() | Native(agent.gate, config).answers()
                 )
                 routes += Stock(agent.supervisor, context).routes()
-            routes += Channels(answers, partial(tokens.accepts, kind="internal")).routes()
+            routes += Channels(answers, accepts).routes()
 
         async def drain_when_terminated() -> None:
             await terminated()

@@ -1,11 +1,14 @@
 """The routes for the operator, the gateway and other agents."""
 
+from collections.abc import Callable
+
 from aiohttp import web
 
 from enginefleet.api import agent as protocol
 from enginefleet.api.errors import NotFoundError, WeightsDivergedError
 from enginefleet.transport import serving
 from enginefleet_engine.agent.agent import Agent
+from enginefleet_engine.agent.link import Link
 from enginefleet_engine.agent.relay import Body
 
 _GOAL_SECONDS = 1
@@ -13,30 +16,18 @@ _ARRIVAL_SECONDS = 20
 
 
 class Control:
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, accepts: Callable[[str], bool]) -> None:
         self._agent = agent
+        self._link = Link(agent.state, agent.set_goal, agent.context.changes, accepts)
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            web.get(protocol.STATE_PATH, self._state),
-            web.put(protocol.GOAL_PATH, self._set_goal),
+            *self._link.routes(),
             web.post(protocol.VERIFY_PATH, self._verify),
             web.get(protocol.TEMPLATE_PATH, self._template),
             web.get(protocol.CHECKPOINT_PATH, self._download),
             web.put(protocol.CHECKPOINT_PATH, self._upload),
         ]
-
-    async def _state(self, request: web.Request) -> web.Response:
-        """Answers when the state is another than the caller's, or for a heartbeat."""
-        agent, known = self._agent, (request.query.get("run"), request.query.get("after"))
-        await agent.context.changes.within(
-            protocol.HEARTBEAT_SECONDS, lambda: ((state := agent.state()).run, str(state.sequence)) != known
-        )
-        return serving.reply(agent.state())
-
-    async def _set_goal(self, request: web.Request) -> web.Response:
-        self._agent.set_goal(await serving.parse(request, protocol.Goal))
-        return serving.reply(self._agent.state())
 
     async def _verify(self, _: web.Request) -> web.Response:
         try:

@@ -107,4 +107,4 @@ class Inference:
 
 
 def _json(reply: Model) -> bytes:
-    return reply.model_dump_json(exclude_none=True).encode()
+    return reply.to_bytes()

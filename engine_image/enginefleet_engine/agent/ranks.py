@@ -134,7 +134,7 @@ class Ranks:
             await seal(self.store, draft, step.digest)
 
     async def _order(self, order: Order) -> list[Outcome]:
-        line = order.model_dump_json(exclude_none=True).encode() + b"\n"
+        line = order.to_bytes() + b"\n"
         count = self.driver.config.shape.ranks_per_pod if self.driver.has_plugin else 0
         return await together(*(self._ask(rank, line) for rank in range(count)))
 

@@ -13,7 +13,8 @@ from enginefleet.api.strategy import Canary
 
 # Pods outlive operator upgrades. Add fields with defaults; anything else needs a new prefix beside this one.
 _PREFIX = "/agent/v1"
-GOAL_PATH = f"{_PREFIX}/goal"
+LINK_PATH = f"{_PREFIX}/link"
+"""A WebSocket. Each frame to the agent is a Goal, and each from it an AgentState or a HEARTBEAT."""
 STATE_PATH = f"{_PREFIX}/state"
 VERIFY_PATH = f"{_PREFIX}/verify"
 TEMPLATE_PATH = f"{_PREFIX}/templates/{{digest}}"
@@ -22,8 +23,9 @@ CHECKPOINT_PATH = f"{_PREFIX}/checkpoints/{{digest}}"
 TEMPLATE_SERIAL = 0
 MIN_SERIAL_HEADER = "Enginefleet-Min-Serial"
 
+HEARTBEAT = b"\n"
 HEARTBEAT_SECONDS = 5.0
-"""A request for the state is answered after this long even if nothing changed."""
+"""The longest that a healthy peer is silent."""
 LEASE_SECONDS = 2.0
 """How long a gateway may rely on the floor that it last confirmed."""
 DRAIN_SECONDS = 300

@@ -33,6 +33,9 @@ class Model(BaseModel):
     def to_json(self) -> Json:
         return self.model_dump(mode="json", exclude_none=True)
 
+    def to_bytes(self) -> bytes:
+        return self.__pydantic_serializer__.to_json(self, exclude_none=True)
+
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 

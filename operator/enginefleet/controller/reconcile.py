@@ -66,7 +66,7 @@ class Reconciler:
         self._children = Children()
         self._children_of: tuple[object, ...] | None = None
         self._children_due = 0.0
-        self._agents = AgentLinks(session, lambda: self._children.tokens.internal, wake)
+        self._agents = AgentLinks(session, lambda: self._children.tokens.internal, lambda _: wake())
         self._told: Told = {}
         self._progress: tuple[object, float] = None, 0
         self._fence: tuple[int, float] | None = None

@@ -17,6 +17,9 @@ from enginefleet.kube.mirror import mirror
 from enginefleet.transport.agents import AgentLink, AgentLinks
 from enginefleet.transport.waiting import Changes, race
 
+_GATHERING_SECONDS = 40e-6
+"""For each agent."""
+
 
 class View:
     def __init__(
@@ -31,6 +34,8 @@ class View:
         self.fleet: EngineFleet | None = None
         self.floor = 0
         self._pods: list[Json] | None = None
+        self._is_followed = False
+        self._telling: asyncio.TimerHandle | None = None
         self._lease_ends = 0.0
         self._lease_wanted = asyncio.Event()
 
@@ -83,21 +88,34 @@ class View:
 
     def _on_fleets(self, bodies: list[Json]) -> None:
         # When the fleet is deleted, its last state stays for the requests that are still running.
-        self.fleet = EngineFleet.model_validate(bodies[0]) if bodies else self.fleet
-        self._follow()
+        if bodies:
+            before, self.fleet = self.fleet, EngineFleet.model_validate(bodies[0])
+            self.floor = max(self.floor, self.fleet.status.weights.floor)
+            self._is_followed &= before is not None and before.metadata.uid == self.fleet.metadata.uid
+            self._tell()
 
     def _on_pods(self, pods: list[Json]) -> None:
-        self._pods = pods
-        self._follow()
+        self._pods, self._is_followed = pods, False
+        self._tell_soon()
 
-    def _follow(self) -> None:
-        if self.fleet and self._pods is not None:
+    def _learn(self, link: AgentLink) -> None:
+        self.floor = max(self.floor, link.state.floor if link.state else 0)
+        self._tell_soon()
+
+    def _tell_soon(self) -> None:
+        """Whoever is told looks at all agents, so the news of a large fleet is gathered for a moment."""
+        if (seconds := len(self.agents) * _GATHERING_SECONDS) < 0.001:
+            self._tell()
+        elif self._telling is None:
+            self._telling = asyncio.get_running_loop().call_later(seconds, self._tell)
+
+    def _tell(self) -> None:
+        if self._telling:
+            self._telling.cancel()
+            self._telling = None
+        if self.fleet and self._pods is not None and not self._is_followed:
+            self._is_followed = True
             self.agents.follow([pod for pod in self._pods if self.fleet.owns(pod)])
-        self._learn()
-
-    def _learn(self) -> None:
-        floors = [link.state.floor for link in self.agents if link.state]
-        self.floor = max(self.floor, self.fleet.status.weights.floor if self.fleet else 0, *floors)
         self.changes.notify()
 
     async def _keep_lease(self) -> None:

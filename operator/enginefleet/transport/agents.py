@@ -4,23 +4,25 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NoReturn
 
 import aiohttp
 from pydantic import ValidationError
 
-from enginefleet.api.agent import GOAL_PATH, HEARTBEAT_SECONDS, STATE_PATH, AgentState, Goal
+from enginefleet.api.agent import HEARTBEAT, HEARTBEAT_SECONDS, LINK_PATH, STATE_PATH, AgentState, Goal
 from enginefleet.api.base import Json
 from enginefleet.api.errors import FleetError
 from enginefleet.api.names import AGENT_PORT, NODE_RANK_LABEL
 from enginefleet.transport.calls import ConnectionLost, Peer, http_url, limit
-from enginefleet.transport.waiting import Requests, cancel
+from enginefleet.transport.waiting import Changes, Requests, cancel
 
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 5.0
+_FIRST_PAUSE_SECONDS = 0.1
+_PARTING = aiohttp.ClientWSTimeout(ws_close=0.1)
 _MAX_STATE_BYTES = 512 << 10
-_BYTES_A_SECOND, _STATES_A_SECOND, _BURST_SECONDS = 256 << 10, 100, 5
+_BYTES_A_SECOND, _STATES_A_SECOND, _BURST_SECONDS = 256 << 10, 250, 5
 
 
 def agent_url(pod: Json) -> str | None:
@@ -33,95 +35,125 @@ def agent_url(pod: Json) -> str | None:
 
 
 class AgentLink:
-    """One agent's latest state: None while it does not answer."""
+    """One agent's latest state: None while it does not answer.
 
-    def __init__(self, name: str, peer: Peer, on_change: Callable[[], None]) -> None:
+    Whoever may create pods can answer here, so an agent may take only so much memory and time.
+    """
+
+    def __init__(self, name: str, peer: Peer, on_change: "Callable[[AgentLink], None]") -> None:
         self.name = name
         self.peer = peer
         self.state: AgentState | None = None
         self.requests = Requests()
         self.tried = asyncio.Event()
         self._on_change = on_change
-        self._cost = 0.0
+        self._changes = Changes()
+        self._socket: aiohttp.ClientWebSocketResponse | None = None
+        self._paid_until = 0.0
         self._task = asyncio.create_task(self._follow())
 
-    async def refresh(self, seconds: float) -> AgentState:
-        state = await self._ask("GET", STATE_PATH, seconds)
-        self._accept(state)
-        return state
+    async def refresh(self, seconds: float) -> None:
+        """Hear the state as it is now."""
+        async with self.peer.open(
+            "GET", STATE_PATH, timeout=limit(seconds), most_bytes=_MAX_STATE_BYTES, auto_decompress=False
+        ) as response:
+            self._accept(self._decode(await response.read()))
 
     async def set_goal(self, goal: Goal) -> None:
+        """Returns when the agent follows it, or counts as silent."""
+
+        def is_settled() -> bool:
+            return self.state is None or (self.state.goal, self.state.term) == (goal.id, goal.term)
+
         try:
-            state = await self._ask(
-                "PUT", GOAL_PATH, _PATIENCE_SECONDS, data=goal.model_dump_json(exclude_none=True).encode()
-            )
-        except FleetError as error:
-            self._lose(error)
-        else:
-            self._accept(state)
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await self._changes.until(lambda: self._socket or self.state is None)
+                if self._socket:
+                    await self._socket.send_bytes(goal.to_bytes())
+                await self._changes.until(is_settled)
+        except (TimeoutError, ConnectionError):
+            self._lose(ConnectionLost("it did not take its goal"))
 
     def close(self) -> asyncio.Task[None]:
         self._task.cancel()
         self.requests.interrupt(ConnectionLost(f"engine {self.name} is gone"))
         return self._task
 
-    async def _ask(self, method: str, path: str, seconds: float, **options: Any) -> AgentState:
-        """Whoever may create pods can answer here, so an answer may take only so much memory and time."""
-        async with self.peer.open(
-            method,
-            path,
-            timeout=limit(seconds),
-            most_bytes=_MAX_STATE_BYTES,
-            auto_decompress=False,
-            **options,
-        ) as response:
-            body = await response.read()
-        self._cost = max(len(body) / _BYTES_A_SECOND, 1 / _STATES_A_SECOND)
+    async def _follow(self) -> NoReturn:
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            began = time.monotonic()
+            try:
+                await self._listen()
+            except (FleetError, TimeoutError) as error:
+                self._lose(error)
+                pause = min(pause * 1.5, 1.0) if time.monotonic() < began + 1 else _FIRST_PAUSE_SECONDS
+                await asyncio.sleep(pause)
+            await asyncio.sleep(self._paid_until - _BURST_SECONDS / 2 - time.monotonic())
+
+    async def _listen(self) -> None:
+        """Returns when the token has been rotated, or the agent has said too much."""
+        token, state, loop = self.peer.token(), None, asyncio.get_running_loop()
+        async with (
+            asyncio.timeout(_PATIENCE_SECONDS) as silence,
+            self.peer.connect(
+                LINK_PATH, max_msg_size=_MAX_STATE_BYTES, autoping=False, timeout=_PARTING
+            ) as socket,
+        ):
+            self._socket = socket
+            self._changes.notify()
+            try:
+                while (frame := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
+                    # Moving a timer costs more than the rest, so it is not done for every frame.
+                    if (due := loop.time() + HEARTBEAT_SECONDS + _PATIENCE_SECONDS) > (
+                        silence.when() or 0
+                    ) + 1:
+                        silence.reschedule(due)
+                    state = state if state and frame.data == HEARTBEAT else self._decode(frame.data)
+                    self._accept(state)
+                    if not self._pay(len(frame.data)) or self.peer.token() != token:
+                        return
+            finally:
+                self._socket = None
+        if self.peer.token() == token:
+            raise ConnectionLost("it has ended the link")
+
+    def _pay(self, size: int) -> bool:
+        now = time.monotonic()
+        self._paid_until = max(self._paid_until, now) + max(size / _BYTES_A_SECOND, 1 / _STATES_A_SECOND)
+        return self._paid_until < now + _BURST_SECONDS
+
+    def _decode(self, body: bytes) -> AgentState:
         try:
             return AgentState.model_validate_json(body)
         except ValidationError:
             raise FleetError(f"{self.peer.url} did not answer as an agent does") from None
 
-    async def _follow(self) -> None:
-        pause, paid_until = 0.1, 0.0
-        while True:
-            paid_until = max(paid_until, time.monotonic()) + self._cost
-            if (early := paid_until - _BURST_SECONDS - time.monotonic()) > 0:
-                await asyncio.sleep(early)
-            known = {"run": self.state.run, "after": self.state.sequence} if self.state else {}
-            seconds = _PATIENCE_SECONDS + (HEARTBEAT_SECONDS if known else 0)
-            try:
-                state = await self._ask("GET", STATE_PATH, seconds, params=known)
-            except FleetError as error:
-                self._lose(error)
-                await asyncio.sleep(pause)
-                pause = min(pause * 1.5, 1.0)
-            else:
-                self._accept(state)
-                pause = 0.1
-
     def _accept(self, state: AgentState) -> None:
-        self.tried.set()
         if self.state is None or state.run != self.state.run or state.sequence > self.state.sequence:
-            self.state = state
-            self._on_change()
+            self._show(state)
 
     def _lose(self, error: Exception) -> None:
         self.tried.set()
         if self.state is not None:
-            log.info("engine %s: %.500s", self.name, error)
+            log.info("engine %s: %.500s", self.name, str(error) or "no heartbeat")
             # An agent that stops gracefully has finished its replies, but their last bytes may be on the way.
             if not self.state.draining:
                 self.requests.interrupt(ConnectionLost(f"engine {self.name} stopped answering"))
-            self.state = None
-            self._on_change()
+            self._show(None)
+
+    def _show(self, state: AgentState | None) -> None:
+        self.state = state
+        self.tried.set()
+        self._changes.notify()
+        self._on_change(self)
 
 
 class AgentLinks:
     """A link for the store and for each engine's leader, once they have an address."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, token: Callable[[], str], on_change: Callable[[], None]
+        self, session: aiohttp.ClientSession, token: Callable[[], str], on_change: Callable[[AgentLink], None]
     ) -> None:
         self._session = session
         self._token = token
@@ -130,6 +162,9 @@ class AgentLinks:
 
     def __iter__(self) -> Iterator[AgentLink]:
         return iter(self._links.values())
+
+    def __len__(self) -> int:
+        return len(self._links)
 
     def get(self, uid: str) -> AgentLink | None:
         return self._links.get(uid)

@@ -1,5 +1,6 @@
 """Calling another part of the fleet."""
 
+import functools
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -30,9 +31,22 @@ def new_session(trust: ssl.SSLContext | None = None) -> aiohttp.ClientSession:
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         read_bufsize=1 << 20,
+        middlewares=[_refuse_redirects],
     )
 
 
+async def _refuse_redirects(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Of WebSockets, for which aiohttp has no such option. No peer may choose whom we call."""
+    response = await send(request)
+    if "Upgrade" in request.headers and 300 <= response.status < 400:
+        response.close()
+        raise aiohttp.ClientConnectionError("redirected")
+    return response
+
+
+@functools.lru_cache(maxsize=1 << 14)
 def http_url(host: str, port: int) -> str:
     return str(URL.build(scheme="http", host=host, port=port))
 
@@ -55,7 +69,7 @@ class Peer:
     def __init__(self, session: aiohttp.ClientSession, url: str, token: Callable[[], str]) -> None:
         self.url = url
         self._session = session
-        self._token = token
+        self.token = token
 
     @asynccontextmanager
     async def open(
@@ -68,7 +82,7 @@ class Peer:
         **options: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A successful response, still unread. Anything else raises the error that the peer raised."""
-        headers = {"Authorization": f"Bearer {self._token()}"} | (headers or {})
+        headers = {"Authorization": f"Bearer {self.token()}"} | (headers or {})
         try:
             async with self._session.request(
                 method, self.url + path, headers=headers, allow_redirects=False, **options
@@ -83,7 +97,7 @@ class Peer:
 
     @asynccontextmanager
     async def connect(self, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        headers = {"Authorization": f"Bearer {self._token()}"}
+        headers = {"Authorization": f"Bearer {self.token()}"}
         try:
             async with self._session.ws_connect(self.url + path, headers=headers, **options) as socket:
                 yield socket
@@ -94,7 +108,7 @@ class Peer:
     async def call(
         self, method: str, path: str, reply: type[M], body: Model | None = None, **options: Any
     ) -> M:
-        data = body.model_dump_json(exclude_none=True).encode() if body else None
+        data = body.to_bytes() if body else None
         async with self.open(method, path, data=data, **options) as response:
             return reply.model_validate_json(await response.read())
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hmac
 import os
+import resource
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
@@ -149,9 +150,7 @@ def check_model(model: object, models: Sequence[str]) -> None:
 
 
 def reply(body: Model) -> web.Response:
-    return web.Response(
-        body=body.model_dump_json(exclude_none=True).encode(), content_type="application/json"
-    )
+    return web.Response(body=body.to_bytes(), content_type="application/json")
 
 
 async def begin_stream(request: web.Request) -> web.StreamResponse:
@@ -204,6 +203,8 @@ def heed_signals() -> None:
 def run(main: Callable[[Callable[[], Awaitable[object]]], Coroutine[object, object, None]]) -> None:
     """Run a process's `main`, giving it a way to wait for SIGTERM."""
     logs.log_as_json()
+    # Each engine and each stream takes a socket, and a container may start with a soft limit of 1,024.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
     async def start() -> None:
         heed_signals()

@@ -7,7 +7,7 @@ import sys
 import urllib.error
 import urllib.request
 
-ROUTES = ("/pause", "/sleep", "/collective_rpc", "/update_weights", "/reset_prefix_cache", "/agent/v1/goal")
+ROUTES = ("/pause", "/sleep", "/collective_rpc", "/update_weights", "/reset_prefix_cache", "/agent/v1/link")
 
 
 def connects(address, port):
