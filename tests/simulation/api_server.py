@@ -144,7 +144,8 @@ class Client(Kube):
 def selects(query, body):
     if (labels := query.get("labelSelector")) is not None:
         own = body["metadata"].get("labels", {})
-        return all(own.get(key) == value for key, value in (each.split("=") for each in labels.split(",")))
+        terms = (each.partition("=") for each in labels.split(","))
+        return all(own.get(key) == value if equals else key in own for key, equals, value in terms)
     field, _, value = query.get("fieldSelector", "").partition("=")
     return not field or reduce(dict.get, field.split("."), body) == value
 

@@ -44,8 +44,8 @@ def a_refusal_quotes_the_token(patch):
         quote = Failure(reason="Refused", message=base64.b64decode(secret["data"]["admin"]).decode())
         return replace(children, refusal=children.refusal and quote)
 
-    real = reconcile.ensure_children
-    patch.setattr(reconcile, "ensure_children", ensure)
+    real = reconcile.ensure_basis
+    patch.setattr(reconcile, "ensure_basis", ensure)
 
 
 def a_new_operator_brings_its_own_images(patch):

@@ -29,9 +29,9 @@ class _RefusedError(Exception):
     """With a Failure."""
 
 
-async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images, tokens: Tokens) -> Children:
-    """Writes only what is missing or has drifted. `tokens` are those known so far."""
-    pods_may_change, namespace, tls = False, fleet.metadata.namespace, fleet.spec.gateway.tls_secret
+async def ensure_basis(kube: Kube, fleet: EngineFleet, images: Images, tokens: Tokens) -> Children:
+    """What has to be there before any pod. `tokens` are those known so far."""
+    namespace, tls = fleet.metadata.namespace, fleet.spec.gateway.tls_secret
     try:
         secret = await kube.get(SECRETS.path(namespace, Names(fleet.metadata.name).tokens))
         certificate = await kube.get(SECRETS.path(namespace, tls)) if tls else None
@@ -40,25 +40,32 @@ async def ensure_children(kube: Kube, fleet: EngineFleet, images: Images, tokens
         store_pod(fleet, images)  # Rendering finds the clashes, before any pod is given up for a new one.
         next(engine_pods(fleet, images, 0, "trial"))
         if fleet.spec.engine.type != "external":
-            await _ensure(kube, fleet, [engine_fence(fleet)])  # Before any pod that it must protect.
-        pods_may_change = True
+            await _ensure(kube, fleet, [engine_fence(fleet)])
+    except (_RefusedError, SpecClashError, KubeError) as error:
+        return Children(tokens, refusal=_failure(error), pods_may_change=False)
+    return Children(tokens)
 
-        wanted = gateway_objects(fleet, images)
-        if tls:
-            _check_keys(tls, certificate, "spec.gateway.tlsSecret", "tls.crt", "tls.key")
-        if (external := fleet.spec.engine.external) and (key := external.key_secret):
-            holder = await kube.get(SECRETS.path(namespace, key.name))
-            _check_keys(key.name, holder, "spec.engine.external.keySecret", key.key)
+
+async def ensure_gateway(kube: Kube, fleet: EngineFleet, images: Images, tokens: Tokens) -> Children:
+    """All the rest. Like `ensure_basis`, it writes only what is missing or has drifted."""
+    try:
+        wanted, external = gateway_objects(fleet, images), fleet.spec.engine.external
+        if tls := fleet.spec.gateway.tls_secret:
+            await _check_keys(kube, fleet, tls, "spec.gateway.tlsSecret", "tls.crt", "tls.key")
+        if external and (key := external.key_secret):
+            await _check_keys(kube, fleet, key.name, "spec.engine.external.keySecret", key.key)
         await _drop_unwanted(kube, fleet, wanted)
         found = await _ensure(kube, fleet, wanted)
-        return Children(tokens, any(map(_is_available, wanted, found)), tokens.failure)
-    except _RefusedError as error:
-        failure = error.args[0]
-    except SpecClashError as error:
-        failure = error.to_failure()
-    except KubeError as error:
-        failure = refusal(error)
-    return Children(tokens, refusal=failure, pods_may_change=pods_may_change)
+    except (_RefusedError, SpecClashError, KubeError) as error:
+        return Children(tokens, refusal=_failure(error))
+    return Children(tokens, any(map(_is_available, wanted, found)), tokens.failure)
+
+
+def _failure(error: _RefusedError | SpecClashError | KubeError) -> Failure:
+    if isinstance(error, KubeError):
+        return refusal(error)
+    failure: Failure = error.to_failure() if isinstance(error, SpecClashError) else error.args[0]
+    return failure
 
 
 def _is_available(wanted: Json, actual: Json | None) -> bool:
@@ -78,8 +85,9 @@ def refusal(error: KubeError) -> Failure:
     return Failure(reason="CreateRefused", message=str(error))
 
 
-def _check_keys(name: str, secret: Json | None, field: str, *keys: str) -> None:
+async def _check_keys(kube: Kube, fleet: EngineFleet, name: str, field: str, *keys: str) -> None:
     """The gateway's pod would wait for them with no word in any status."""
+    secret = await kube.get(SECRETS.path(fleet.metadata.namespace, name))
     for key in keys:
         if key not in (secret or {}).get("data", {}):
             lack = f"Secret {name} has no key {key}" if secret else f"There is no Secret {name}"

@@ -13,12 +13,46 @@ from enginefleet.api.fleet import Images
 from enginefleet.controller.plan.engines import Engine, Pod
 from enginefleet.controller.render.engine import PULL_FAILURES
 from enginefleet.controller.render.gangs.volcano import GROUP_ANNOTATION
-from enginefleet.transport.agents import agent_url
+from enginefleet.transport.agents import AgentLinks, agent_url
 
 _ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
 # Kueue holds a pod back with a gate. Volcano says so of a pod that fits while its gang does not.
 _QUEUED = ("SchedulingGated", "Schedulable")
+_CONDITIONS = ("PodScheduled", "Ready")
 _MAX_END = 200
+
+
+def essentials(body: Json) -> Json:
+    """What is read of a pod, which is a fifth of it."""
+    spec, status = body["spec"], body.get("status", {})
+    return {
+        "metadata": {key: value for key, value in body["metadata"].items() if key != "managedFields"},
+        "spec": {key: spec[key] for key in ("nodeName", "hostNetwork", "imagePullSecrets") if key in spec}
+        | {"containers": [{"image": each.get("image")} for each in spec["containers"]]},
+        "status": status
+        | {"conditions": [c for c in status.get("conditions", ()) if c["type"] in _CONDITIONS]},
+    }
+
+
+class Observer:
+    """Reads again only those engines whose pods or agent have changed."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[list[Json], Engine]] = {}
+
+    def engines(self, pods: Iterable[Json], agents: AgentLinks, images: Images) -> list[Engine]:
+        known, self._known, engines = self._known, {}, []
+        for group in by_engine(pods):
+            uid = group[0]["metadata"]["uid"]
+            state = link.state if (link := agents.get(uid)) else None
+            bodies, engine = known.get(uid, (None, None))
+            if engine is None or bodies != group:
+                engine = observe_engine(group, state)
+            elif state is not (engine.agent if engine.answers else None):
+                engine = replace(engine, answers=state is not None, agent=state or AgentState())
+            self._known[uid] = group, engine
+            engines.append(with_stale_pulls(engine, group, images))
+        return engines
 
 
 def by_engine(pods: Iterable[Json]) -> list[list[Json]]:

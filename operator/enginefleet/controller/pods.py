@@ -17,13 +17,14 @@ from enginefleet.controller.plan.pods import OUTDATED, PodPlan
 from enginefleet.controller.render.engine import engine_pods
 from enginefleet.controller.render.gangs.volcano import pod_group
 from enginefleet.controller.render.store import store_pod
-from enginefleet.kube.client import PODS, Kind, Kube, KubeError
+from enginefleet.controller.roster import Roster
+from enginefleet.kube.client import Kind, Kube, KubeError
 
 _CREATES_AT_ONCE = 32
 
 
 async def change_pods(
-    kube: Kube, fleet: EngineFleet, images: Images, engines: PodPlan, store: PodPlan
+    kube: Kube, roster: Roster, fleet: EngineFleet, images: Images, engines: PodPlan, store: PodPlan
 ) -> Failure | None:
     # Rendered a batch at a time: ten thousand at once would hold up every other fleet.
     pods = chain(
@@ -31,13 +32,15 @@ async def change_pods(
         (pod for index in engines.create for pod in engine_pods(fleet, images, index, secrets.token_hex(5))),
     )
     outdated = [each for each in engines.delete if each[1] == OUTDATED]
-    await _delete(kube, fleet, [each for each in engines.delete + store.delete if each[1] != OUTDATED])
+    await _delete(
+        kube, roster, fleet, [each for each in engines.delete + store.delete if each[1] != OUTDATED]
+    )
     try:
         if outdated:
             await _try_out(kube, next(engine_pods(fleet, images, 0, "trial")))
-            await _delete(kube, fleet, outdated)
+            await _delete(kube, roster, fleet, outdated)
         while batch := list(islice(pods, _CREATES_AT_ONCE)):
-            await _create(kube, fleet, batch)
+            await _create(kube, roster, fleet, batch)
     except KubeError as error:
         # The message names the pod, whose random suffix would make every attempt a new status.
         failure = refusal(error)
@@ -45,12 +48,14 @@ async def change_pods(
     return None
 
 
-async def _delete(kube: Kube, fleet: EngineFleet, engines: Sequence[tuple[Engine, str]]) -> None:
+async def _delete(
+    kube: Kube, roster: Roster, fleet: EngineFleet, engines: Sequence[tuple[Engine, str]]
+) -> None:
     for engine, reason in engines:
         # The leader first, since followers keep their ranks running until it has drained.
         doomed = [pod for pod in engine.pods if not pod.terminating]
         for pod in doomed:
-            await kube.delete(PODS.path(fleet.metadata.namespace, pod.name), pod.uid)
+            await roster.delete(pod.name, pod.uid)
         await events.record(
             kube, fleet, "PodDeleted", f"Deleted {', '.join(pod.name for pod in doomed)}: {reason}"
         )
@@ -65,9 +70,9 @@ async def _try_out(kube: Kube, pod: Json) -> None:
             raise
 
 
-async def _create(kube: Kube, fleet: EngineFleet, batch: list[Json]) -> None:
+async def _create(kube: Kube, roster: Roster, fleet: EngineFleet, batch: list[Json]) -> None:
     # All of a batch must have ended before the next pass counts pods, whatever failed.
-    made = await asyncio.gather(*map(kube.create, batch), return_exceptions=True)
+    made = await asyncio.gather(*map(roster.create, batch), return_exceptions=True)
     if names := [pod["metadata"]["name"] for pod in made if isinstance(pod, dict)]:
         await events.record(kube, fleet, "PodCreated", f"Created {', '.join(names)}")
     if errors := [error for error in made if isinstance(error, BaseException)]:

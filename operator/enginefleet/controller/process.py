@@ -1,6 +1,7 @@
 """The operator's process: it examines the cluster, stands by until it holds the Lease, and leads."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing
@@ -104,6 +105,9 @@ async def main(options: Options, terminated: Callable[[], Awaitable[object]]) ->
     async def until_terminated() -> None:
         await terminated()
 
+    # A pass over 1,000 engines would otherwise set off a collection of all that the process holds.
+    gc.freeze()
+    gc.set_threshold(20_000)
     # Not the fleets' connections, behind whose requests a renewal could wait.
     async with aclosing(await Kube.connect()) as kube, AsyncExitStack() as stack:
         process = Process(options, kube, Lease(kube, *options.lease) if options.lease else None)

@@ -1,22 +1,24 @@
-"""A fleet's resources and pods, read live from the API server whenever they may have changed."""
+"""A fleet's resources, read live from the API server whenever they may have changed."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from enginefleet.api.base import Json, Status
+from enginefleet.api.base import Json, Resource, Status
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.group import WeightGroup
-from enginefleet.api.names import Names
 from enginefleet.api.rollout import ModelRollout
-from enginefleet.kube.client import PODS, Kube
+from enginefleet.kube.client import Kube
 
 R = TypeVar("R", EngineFleet, ModelRollout, WeightGroup)
 
-RESYNC_SECONDS = 60.0
+
+def resync_seconds(fleets: int) -> float:
+    """How long what was read is trusted without an event. Many fleets must not make an operator busy."""
+    return max(60, 1.5 * fleets)
 
 
 @dataclass
@@ -24,7 +26,6 @@ class Resources:
     fleet: EngineFleet | None
     rollouts: list[ModelRollout]
     groups: list[WeightGroup]
-    pods: list[Json]
     others: Sequence[EngineFleet] = ()
     """The fleets that it is placed with."""
 
@@ -32,7 +33,7 @@ class Resources:
 class Reading:
     """Most passes are woken by an agent, or by our own write. Those need not ask the API server again.
 
-    Events are never applied to the copy. Any other than our own discards it, so it cannot keep a deleted pod.
+    Any other event discards the copy, except a change of a rollout, for which a trainer may be waiting.
     """
 
     def __init__(self, kube: Kube, namespace: str, name: str) -> None:
@@ -42,37 +43,48 @@ class Reading:
         self._copy: Resources | None = None
         self._expires = 0.0
         self._own_writes: deque[str] = deque(maxlen=32)
-
-    def is_own_write(self, resource_version: str) -> bool:
-        return resource_version in self._own_writes
+        self._heard: list[str] = []
 
     def discard(self) -> None:
         self._expires = 0.0
 
-    async def read(self) -> Resources:
-        if self._copy is None or time.monotonic() >= self._expires:
+    def hear(self, body: Json) -> None:
+        """Of a modified resource. The event may come before the reply to our own write, or long after it."""
+        meta, copy = body["metadata"], self._copy
+        # A broadcasting trainer may have changed its group just before, and that event could be behind.
+        rollouts = copy.rollouts if copy and copy.fleet and copy.fleet.spec.sync.method != "nccl" else []
+        for place, known in enumerate(rollouts):
+            if known.metadata.uid == meta["uid"] and "deletionTimestamp" not in meta:
+                if _is_later(meta["resourceVersion"], known):
+                    rollouts[place] = ModelRollout.model_validate(body)
+                return
+        self._heard.append(meta["resourceVersion"])
+
+    async def read(self, seconds: float) -> Resources:
+        """A new copy is trusted for so many seconds."""
+        heard, self._heard = self._heard, []
+        if self._copy is None or time.monotonic() >= self._expires or set(heard).difference(self._own_writes):
             kube, namespace, name = self._kube, self._namespace, self._name
             # Set first: an event that arrives during the reads must make the next pass read again.
-            self._copy, self._expires = None, time.monotonic() + RESYNC_SECONDS
+            self._copy, self._expires = None, time.monotonic() + seconds
             copy = Resources(
                 *await asyncio.gather(
                     kube.read(EngineFleet, namespace, name),
                     kube.of_fleet(ModelRollout, namespace, name),
                     kube.of_fleet(WeightGroup, namespace, name),
-                    kube.items(PODS.path(namespace), labelSelector=Names(name).agent_selector),
                 )
             )
             names = [each for each in copy.fleet.group if each != name] if copy.fleet else []
             others = await asyncio.gather(*(kube.read(EngineFleet, namespace, each) for each in names))
             copy.others, self._copy = list(filter(None, others)), copy
-        return self._copy
+        return replace(self._copy, rollouts=list(self._copy.rollouts))
 
     async def write_status(self, resource: EngineFleet | ModelRollout | WeightGroup, status: Status) -> None:
         version = await self._kube.write_status(resource, status)
         self._own_writes.append(version)
 
         def updated(each: R) -> R:
-            if each.metadata.uid != resource.metadata.uid:
+            if each.metadata.uid != resource.metadata.uid or not _is_later(version, each):
                 return each
             return each.replace(metadata=each.metadata.replace(resource_version=version), status=status)
 
@@ -80,3 +92,8 @@ class Reading:
             copy.fleet = copy.fleet and updated(copy.fleet)
             copy.rollouts = [updated(each) for each in copy.rollouts]
             copy.groups = [updated(each) for each in copy.groups]
+
+
+def _is_later(version: str, known: Resource) -> bool:
+    """Kubernetes promises that the versions of one kind can be compared as numbers."""
+    return int(version) > int(known.metadata.resource_version)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from enginefleet.api.agent import LEASE_SECONDS, Goal
+from enginefleet.api.agent import LEASE_SECONDS
 from enginefleet.api.base import Json, Status
 from enginefleet.api.errors import Failure
 from enginefleet.api.fleet import EngineFleet, Images
@@ -15,25 +15,28 @@ from enginefleet.api.group import WeightGroup
 from enginefleet.api.revision import Weights
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller import events
-from enginefleet.controller.children import Children, ensure_children
+from enginefleet.controller.children import Children, ensure_basis, ensure_gateway
 from enginefleet.controller.metrics import Standing
-from enginefleet.controller.observe import by_engine, observe_engine, with_stale_pulls
+from enginefleet.controller.observe import Observer
 from enginefleet.controller.plan.engines import Engine
-from enginefleet.controller.plan.fleet import Observation, plan_fleet, plan_without_fleet
+from enginefleet.controller.plan.fleet import Observation, Plan, plan_fleet, plan_without_fleet
 from enginefleet.controller.plan.placement import plan_company
 from enginefleet.controller.plan.pods import PodPlan, plan_engines, plan_store
 from enginefleet.controller.plan.restarts import Restarts, plan_restarts
 from enginefleet.controller.plan.spreading import Told, progress, with_falls
 from enginefleet.controller.pods import change_pods, ensure_pod_groups
-from enginefleet.controller.reading import RESYNC_SECONDS, Reading
+from enginefleet.controller.reading import Reading
 from enginefleet.controller.render.engine import choose_images
 from enginefleet.controller.render.images import ImageSource
 from enginefleet.controller.render.store import store_template
+from enginefleet.controller.roster import Roster
 from enginefleet.kube.client import Kube, KubeError, now
 from enginefleet.kube.lease import Lease
 from enginefleet.transport.agents import AgentLinks
 
 _REFUSED_SECONDS = 5.0
+_QUICK_SECONDS = 1.0
+_GOAL_SECONDS = 0.001
 
 
 class Key(NamedTuple):
@@ -51,6 +54,7 @@ class Reconciler:
         self,
         key: Key,
         kube: Kube,
+        roster: Roster,
         session: aiohttp.ClientSession,
         images: ImageSource,
         wake: Callable[[], None],
@@ -60,6 +64,7 @@ class Reconciler:
         self.standing = Standing(*key)
         self._key = key
         self._kube = kube
+        self._roster = roster
         self._images = images
         self._lease = lease
         self._term = lease.term if lease else 0
@@ -67,8 +72,11 @@ class Reconciler:
         self._children_of: tuple[object, ...] | None = None
         self._children_due = 0.0
         self._agents = AgentLinks(session, lambda: self._children.tokens.internal, lambda _: wake())
+        self._observer = Observer()
         self._told: Told = {}
         self._progress: tuple[object, float] = None, 0
+        self._sent: tuple[Weights | None, float] = None, 0
+        self._publish = 0, 0.0
         self._fence: tuple[int, float] | None = None
 
     def distrust_children(self) -> None:
@@ -77,41 +85,49 @@ class Reconciler:
     async def close(self) -> None:
         await self._agents.close()
 
-    async def run(self) -> float | None:
-        """Returns the seconds until the next pass, or None when nothing is left of the fleet."""
+    async def run(self, resync: float) -> float | None:
+        """Returns the seconds until the next pass, or None when nothing is left of the fleet.
+
+        What is read now is read again after `resync` seconds, even if no event says that it has changed.
+        """
         try:
-            return await self._pass()
+            return await self._pass(resync)
         except BaseException:
             self.reading.discard()
+            self.distrust_children()
             raise
 
-    async def _pass(self) -> float | None:
-        seen = await self.reading.read()
-        fleet, rollouts, groups, pods = seen.fleet, seen.rollouts, seen.groups, seen.pods
+    async def _pass(self, resync: float) -> float | None:
+        seen = await self.reading.read(resync)
+        fleet, rollouts, groups = seen.fleet, seen.rollouts, seen.groups
         if fleet is None or fleet.metadata.deletion_timestamp:
             # Owner references let Kubernetes clean up, even while the operator is down.
             await self._agents.close()
             self.standing = Standing(*self._key)
             dependents: list[ModelRollout | WeightGroup] = [*rollouts, *groups]
             await self._write([(each, plan_without_fleet(each, now())) for each in dependents])
-            return RESYNC_SECONDS if dependents else None
+            return resync if dependents else None
 
         images = choose_images(fleet, self._images)
-        children = await self._ensure_children(fleet, images)
-        engines = await self._observe([pod for pod in pods if fleet.owns(pod)], images)
+        if checks_children := self._children_are_due(fleet, images, resync):
+            self._children = await ensure_basis(self._kube, fleet, images, self._children.tokens)
+        engines = await self._observe(await self._roster.pods_of(fleet, resync), images)
         await self._outrank(engines)
         engines, self._told = with_falls(fleet.status.weights, engines, self._told)
         company = plan_company(fleet, seen.others)
         # Another spec deserves a fresh start.
         restarts = Restarts(backoffs=fleet.status.backoffs if images == fleet.status.images else ())
-        refused = children.refusal
-        if children.pods_may_change and not company.missing:
+        refused = None
+        if self._children.pods_may_change and not company.missing:
             own = [engine for engine in engines if not engine.is_store]
             restarts = plan_restarts(
                 fleet.spec, images.template, own, restarts.backoffs, company.unplaced, time.time()
             )
-            refused = await self._scale(fleet, images, engines, restarts) or refused
+            refused = await self._scale(fleet, images, engines, restarts)
             refused = refused or await ensure_pod_groups(self._kube, fleet, seen.others, own)
+        if checks_children:
+            await self._ensure_gateway(fleet, images)  # After the pods, since engines take longer to start.
+        refused = refused or self._children.refusal
         plan = plan_fleet(
             Observation(
                 fleet,
@@ -120,7 +136,7 @@ class Reconciler:
                 engines,
                 images,
                 now(),
-                children.gateway_ready,
+                self._children.gateway_ready,
                 refused,
                 self._fenced(),
                 restarts,
@@ -132,48 +148,40 @@ class Reconciler:
         await self._write([(fleet, plan.status)])
         self.standing.note(fleet, plan)
         await self._write(plan.groups)
-        await self._send(plan.goals, engines)
-        await self._write(plan.rollouts)
+        pace = await self._send(plan, engines)
+        patience = self._patience(plan)
+        await self._write([] if patience else plan.rollouts)
         usual = (
             _REFUSED_SECONDS
             if refused or company.missing
             else max(self._children_due - time.monotonic(), 0.01)
         )
-        return min(filter(None, [self._time_fence(plan.status.weights), restarts.wake, plan.wake, usual]))
+        fence = self._time_fence(plan.status.weights)
+        return min(filter(None, [fence, pace, patience, restarts.wake, plan.wake, usual]))
 
-    async def _ensure_children(self, fleet: EngineFleet, images: Images) -> Children:
-        subject = (
-            fleet.metadata.uid,
-            fleet.metadata.generation,
-            images,
-            fleet.status.rollouts,
-            fleet.status.groups,
-        )
-        if subject != self._children_of or time.monotonic() >= self._children_due:
-            # Set first: an event that arrives during the check must make the next pass check again.
-            self._children_of, self._children_due = subject, time.monotonic() + RESYNC_SECONDS
-            try:
-                self._children = await ensure_children(self._kube, fleet, images, self._children.tokens)
-            except KubeError:
-                self.distrust_children()
-                raise
-            if self._children.refusal:
-                self.distrust_children()
-            elif step := self._children.tokens.next_step:
-                self._children_due = min(self._children_due, step)
-        return self._children
+    def _children_are_due(self, fleet: EngineFleet, images: Images, resync: float) -> bool:
+        meta, status = fleet.metadata, fleet.status
+        subject = meta.uid, meta.generation, images, status.rollouts, status.groups
+        if subject == self._children_of and time.monotonic() < self._children_due:
+            return False
+        # Set first: an event that arrives during the check must make the next pass check again.
+        self._children_of, self._children_due = subject, time.monotonic() + resync
+        return True
+
+    async def _ensure_gateway(self, fleet: EngineFleet, images: Images) -> None:
+        if self._children.pods_may_change:
+            self._children = await ensure_gateway(self._kube, fleet, images, self._children.tokens)
+        if self._children.refusal:
+            self.distrust_children()
+        elif step := self._children.tokens.next_step:
+            self._children_due = min(self._children_due, step)
 
     async def _observe(self, pods: list[Json], images: Images) -> list[Engine]:
         self._agents.follow(pods)
         # Without this wait, a restarted operator would take every engine for dead.
         for link in list(self._agents):
             await link.tried.wait()
-        groups = by_engine(pods)
-        links = (self._agents.get(group[0]["metadata"]["uid"]) for group in groups)
-        return [
-            with_stale_pulls(observe_engine(group, link.state if link else None), group, images)
-            for group, link in zip(groups, links, strict=True)
-        ]
+        return self._observer.engines(pods, self._agents, images)
 
     async def _scale(
         self, fleet: EngineFleet, images: Images, engines: list[Engine], restarts: Restarts
@@ -188,19 +196,28 @@ class Reconciler:
         )
         if plan == store == PodPlan():
             return None
-        self.reading.discard()
-        return await change_pods(self._kube, fleet, images, plan, store)
+        return await change_pods(self._kube, self._roster, fleet, images, plan, store)
 
-    async def _send(self, goals: dict[str, Goal], engines: list[Engine]) -> None:
-        await asyncio.gather(
-            *(
-                link.set_goal(goal.replace(term=self._term))
-                for engine in engines
-                if (goal := goals.get(engine.uid))
-                and (engine.agent.goal, engine.agent.term) != (goal.id, self._term)
-                and (link := self._agents.get(engine.uid))
-            )
-        )
+    async def _send(self, plan: Plan, engines: list[Engine]) -> float:
+        """Returns the seconds for which goals are held back, if they are.
+
+        Each engine that gets a version changes the routes of all others, so that news is sent at a pace.
+        """
+        weights, (last, quiet_until) = plan.status.weights, self._sent
+        due = [
+            (link, goal)
+            for engine in engines
+            if (goal := plan.goals.get(engine.uid))
+            and (engine.agent.goal, engine.agent.term) != (goal.id, self._term)
+            and (link := self._agents.get(engine.uid))
+        ]
+        if not due:
+            return 0
+        if weights == last and (wait := quiet_until - time.monotonic()) > 0:
+            return wait
+        await asyncio.gather(*(link.set_goal(goal.replace(term=self._term)) for link, goal in due))
+        self._sent = weights, time.monotonic() + len(due) * _GOAL_SECONDS
+        return 0
 
     async def _outrank(self, engines: list[Engine]) -> None:
         """A higher term is a successor's, or else it is from a Lease that is no longer in use."""
@@ -216,6 +233,16 @@ class Reconciler:
             if status != resource.status:
                 await self.reading.write_status(resource, status)
                 await events.record_change(self._kube, resource, resource.status, status)
+
+    def _patience(self, plan: Plan) -> float:
+        """How long the rollout's status waits yet. Most publishes end sooner, and so need fewer writes."""
+        weights = plan.status.weights
+        is_recorded = all(weights.active in each.status.history[:1] for each, _ in plan.rollouts)
+        if not (weights.target and weights.target.published and is_recorded):
+            return 0
+        if self._publish[0] != weights.target.serial:
+            self._publish = weights.target.serial, time.monotonic() + _QUICK_SECONDS
+        return max(self._publish[1] - time.monotonic(), 0)
 
     def _idle_seconds(self, state: object) -> float:
         """A new operator starts the count again, which only ever makes a deadline later."""

@@ -1,4 +1,4 @@
-"""A leader's work. kopf watches, and its events do nothing but wake a fleet.
+"""A leader's work. kopf watches, and its events wake a fleet and say what is outdated.
 
 kopf's indices are not used, because they keep objects that were deleted during a gap in the watch. Nor are
 its change handlers and timers, which would write annotations and finalizers into users' resources.
@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, cast
 
 import aiohttp
@@ -20,9 +21,11 @@ from enginefleet.api.names import MANAGED_BY
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller import metrics
 from enginefleet.controller.queue import Queue
+from enginefleet.controller.reading import resync_seconds
 from enginefleet.controller.reconcile import Key, Reconciler
 from enginefleet.controller.render.images import ImageSource
-from enginefleet.kube.client import Kube
+from enginefleet.controller.roster import Roster
+from enginefleet.kube.client import PAGE_SIZE, Kube
 from enginefleet.kube.lease import Lease
 from enginefleet.transport import serving
 from enginefleet.transport.calls import new_session
@@ -53,6 +56,7 @@ class Operator:
         self._lease = lease
         self._queue = Queue(self._reconcile)
         self._fleets: dict[Key, Reconciler] = {}
+        self._rosters = dict[str, Roster]()
 
     def register(self, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
         kopf.on.event(GROUP, VERSION, EngineFleet.plural, registry=registry)(self._on_fleet)
@@ -65,44 +69,55 @@ class Operator:
 
     async def _on_fleet(self, *, event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
         for name in {body["metadata"]["name"], *body["spec"].get("placement", {}).get("group", ())}:
-            self._wake(name, event)
+            self._on_resource(name, event)
 
     async def _on_dependent(self, *, event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
-        self._wake(body["spec"]["fleet"], event)
+        self._on_resource(body["spec"]["fleet"], event)
 
-    async def _on_child(
-        self, *, event: kopf.RawEvent, body: kopf.Body, resource: kopf.Resource, **_: Any
-    ) -> None:
-        for owner in body["metadata"].get("ownerReferences", ()):
-            # Anybody may name any owner. A fleet that exists is known from its own events.
-            if (
-                owner["kind"] == EngineFleet.__name__
-                and Key(body["metadata"]["namespace"], owner["name"]) in self._fleets
-            ):
-                reconciler = self._wake(owner["name"], event)
-                if reconciler and resource.plural != "pods" and not _is_only_counted(resource, event):
-                    reconciler.distrust_children()
-
-    def _wake(self, fleet: str, event: kopf.RawEvent) -> Reconciler | None:
-        meta = event["object"]["metadata"]
-        key = Key(meta["namespace"], fleet)
-        reconciler = self._fleets.get(key)
-        # After a gap in the watch, kopf lists all objects again, in events without a type.
-        written = meta["resourceVersion"] if event["type"] == "MODIFIED" else ""
-        if reconciler and not reconciler.reading.is_own_write(written):
-            reconciler.reading.discard()
+    def _on_resource(self, fleet: str, event: kopf.RawEvent) -> None:
+        body = cast(Json, event["object"])
+        key = Key(body["metadata"]["namespace"], fleet)
+        if reconciler := self._fleets.get(key):
+            if event["type"] == "MODIFIED":
+                reconciler.reading.hear(body)
+            else:
+                reconciler.reading.discard()
+        self._mind_gap(key, event)
         self._queue.wake(key)
-        return reconciler
+
+    async def _on_child(self, *, event: kopf.RawEvent, resource: kopf.Resource, **_: Any) -> None:
+        body = cast(Json, event["object"])
+        namespace, is_pod = body["metadata"]["namespace"], resource.plural == "pods"
+        if is_pod and (roster := self._rosters.get(namespace)):
+            roster.hear(body, is_gone=event["type"] == "DELETED")
+        for owner in () if _is_only_counted(resource, event) else body["metadata"].get("ownerReferences", ()):
+            key = Key(namespace, owner["name"])
+            # Anybody may name any owner. A fleet that exists is known from its own events.
+            if owner["kind"] == EngineFleet.__name__ and (reconciler := self._fleets.get(key)):
+                if not is_pod:
+                    reconciler.distrust_children()
+                self._mind_gap(key, event)
+                self._queue.wake(key)
+
+    def _mind_gap(self, key: Key, event: kopf.RawEvent) -> None:
+        """After a gap in a watch, kopf lists all objects again, in events without a type."""
+        if event["type"] is None and (reconciler := self._fleets.get(key)):
+            reconciler.reading.discard()
+            self._rosters[key.namespace].discard()
 
     async def _reconcile(self, key: Key) -> float | None:
         if key not in self._fleets:
+            roster = self._rosters.setdefault(key.namespace, Roster(self._kube, key.namespace))
+            wake = partial(self._queue.wake, key)
             self._fleets[key] = Reconciler(
-                key, self._kube, self._session, self._images, lambda: self._queue.wake(key), self._lease
+                key, self._kube, roster, self._session, self._images, wake, self._lease
             )
         with metrics.passing():
-            pause = await self._fleets[key].run()
+            pause = await self._fleets[key].run(resync_seconds(len(self._fleets)))
         if pause is None:
             del self._fleets[key]
+            if all(each.namespace != key.namespace for each in self._fleets):
+                del self._rosters[key.namespace]
         return pause
 
     def standings(self) -> list[metrics.Standing]:
@@ -121,6 +136,19 @@ def _is_only_counted(resource: kopf.Resource, event: kopf.RawEvent) -> bool:
     return resource.plural == "poddisruptionbudgets" and event["type"] == "MODIFIED" and seen
 
 
+class _NoDiffs(kopf.DiffBaseStorage):
+    """For every event kopf would copy the whole object, to find changes that no handler of ours asks for."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
+
+
 async def watch(images: ImageSource, namespaces: Sequence[str], lease: Lease | None) -> None:
     """Reconcile the fleets of these namespaces, where "" is all. Returns if a watch fails for good."""
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)  # Or it logs a line for every event.
@@ -128,6 +156,8 @@ async def watch(images: ImageSource, namespaces: Sequence[str], lease: Lease | N
     settings.posting.enabled = False
     settings.scanning.disabled = True  # It would need to list the cluster's namespaces and CRDs.
     settings.process.ultimate_exiting_timeout = None  # The process outlives kopf.
+    settings.persistence.diffbase_storage = _NoDiffs()
+    settings.watching.chunk_size = PAGE_SIZE
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
     settings.watching.connect_timeout = 10

@@ -3,11 +3,12 @@
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 from urllib.parse import quote
+from urllib.request import getproxies
 
 import aiohttp
 import msgspec
@@ -20,6 +21,7 @@ from enginefleet.api.sockets import probing_socket
 
 R = TypeVar("R", bound=Resource)
 
+PAGE_SIZE = 200
 _TIMEOUT_SECONDS = 30
 _WATCH_SECONDS = 300
 _LOGIN_SECONDS = 60
@@ -87,7 +89,11 @@ class Kube:
         self._connector = aiohttp.TCPConnector(
             limit=64, ssl=client.rest_client.ssl_context, socket_factory=probing_socket
         )
-        client.configuration.client_session_kwargs = {"connector": self._connector}
+        # Trusting the environment costs a look for proxies and for ~/.netrc before each request, on a thread.
+        client.configuration.client_session_kwargs = {
+            "connector": self._connector,
+            "trust_env": bool(getproxies()),
+        }
         self._sockets: aiohttp.ClientSession | None = None
         self.server: str = client.configuration.host
         self.namespace = namespace
@@ -145,6 +151,17 @@ class Kube:
         found: list[Json] = (await self.request("GET", path, query=query))["items"]
         return found
 
+    async def scan(self, path: str, take: Callable[[Json], None], **query: str) -> str:
+        """A long list, a page at a time, which bounds the memory. Returns the list's resource version."""
+        query["limit"] = str(PAGE_SIZE)
+        while True:
+            page = await self.request("GET", path, query=query)
+            for item in page.pop("items"):
+                take(item)
+            if not page["metadata"].get("continue"):
+                return str(page["metadata"]["resourceVersion"])
+            query["continue"] = page["metadata"]["continue"]
+
     async def create(self, body: Json, **query: str) -> Json:
         """Unknown fields are refused, or a misspelt one in a user's pod template would be dropped."""
         path = Kind.of_object(body).path(body["metadata"].get("namespace"))
@@ -165,23 +182,24 @@ class Kube:
         # No object has this version, and the API server ignores it when it creates one.
         return await self.apply(body | {"metadata": body["metadata"] | {"resourceVersion": "1"}})
 
-    async def patch(self, path: str, operations: list[Json]) -> None:
+    async def patch(self, path: str, operations: list[Json]) -> Json:
         """Apply a JSON patch. If one of its tests fails, that is a conflict like any other."""
         try:
-            await self.request("PATCH", path, operations, content_type="application/json-patch+json")
+            return await self.request("PATCH", path, operations, content_type="application/json-patch+json")
         except KubeError as error:
             # The API server answers 422 to both, but only for an invalid result does it name the object.
             if error.status == 422 and "is invalid" not in str(error):
                 raise KubeError(409, f"{path} was changed meanwhile") from error
             raise
 
-    async def delete(self, path: str, uid: str, **options: object) -> None:
-        """Delete exactly this object, never a newer one of the same name. One that is gone is no error."""
+    async def delete(self, path: str, uid: str, **options: object) -> Json | None:
+        """Delete exactly this object, never a newer one of the same name. None means that it was gone."""
         try:
-            await self.request("DELETE", path, {"preconditions": {"uid": uid}, **options})
+            return await self.request("DELETE", path, {"preconditions": {"uid": uid}, **options})
         except KubeError as error:
             if error.status not in (404, 409):
                 raise
+            return None
 
     async def read(self, resource: type[R], namespace: str, name: str) -> R | None:
         body = await self.get(Kind.of(resource).path(namespace, name))

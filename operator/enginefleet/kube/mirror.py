@@ -15,20 +15,24 @@ async def mirror(kube: Kube, path: str, on_change: Callable[[list[Json]], None],
 
     After any gap in the watch the copy is replaced by a new list, so it keeps nothing that was deleted.
     """
+    objects: dict[str, Json] = {}
+
+    def keep(body: Json) -> None:
+        body["metadata"].pop("managedFields", None)  # They are half of an object.
+        objects[body["metadata"]["uid"]] = body
+
     while True:
         try:
-            listing = await kube.request("GET", path, query=selectors)
-            objects = {item["metadata"]["uid"]: item for item in listing["items"]}
+            objects.clear()
+            version = await kube.scan(path, keep, **selectors)
             on_change(list(objects.values()))
-            version = listing["metadata"]["resourceVersion"]
             async for event in kube.watch(path, resourceVersion=version, **selectors):
                 if event["type"] == "BOOKMARK":
                     continue
-                uid = event["object"]["metadata"]["uid"]
                 if event["type"] == "DELETED":
-                    objects.pop(uid, None)
+                    objects.pop(event["object"]["metadata"]["uid"], None)
                 else:
-                    objects[uid] = event["object"]
+                    keep(event["object"])
                 on_change(list(objects.values()))
         except KubeError as error:
             log.warning("watching %s: %s", path, error)

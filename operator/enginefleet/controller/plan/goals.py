@@ -1,6 +1,7 @@
 """What each agent is told to serve and to stage, and where to get it."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from enginefleet.api.adapters import AdapterStatus
 from enginefleet.api.agent import TEMPLATE_SERIAL, Delivery, Epoch, Goal
@@ -46,28 +47,36 @@ def plan_goals(
     }
     held_back = _held_back(weights, strategy.max_unavailable, answering)
     template = _template(spec, weights, answering)
-    goals = {}
+    common = Goal(
+        serial=weights.serial,
+        fallback=active.digest if active else None,
+        floor=weights.floor,
+        sync=spec.sync.replace(store=StoreSpec()),
+        epoch=group.epoch_key if group else None,
+    )
+    goals, made = {}, dict[object, Goal]()
     for engine in answering:
         present = abandoned if abandoned and engine.agent.wanted == abandoned.serial else active
         serve, stage = (present, target) if engine.uid in held_back else (target or active, None)
         spread = weights.spread if strategy.trial and serve is target else None
-        goal = Goal(
-            serial=weights.serial,
-            serve=routes[serve.serial].to(engine) if serve else None,
-            stage=routes[stage.serial].to(engine) if stage and engine.present else None,
-            template=template.get(engine.uid),
-            fallback=active.digest if active else None,
-            floor=weights.floor,
-            sync=spec.sync.replace(store=StoreSpec()),
-            epoch=group.epoch_key if group else None,
-            canary=strategy.trial if spread else None,
-            share=spread.percent if spread and spread.percent < 100 else None,
-            adapters={
-                name: tuple(routes[each.serial].to(engine) for each in own) for name, own in loras.items()
-            },
-            followers=engine.followers,
-        )
-        goals[engine.uid] = goal.replace(id=goal.fingerprint())
+        deliveries = {
+            "serve": routes[serve.serial].to(engine) if serve else None,
+            "stage": routes[stage.serial].to(engine) if stage and engine.present else None,
+            "template": template.get(engine.uid),
+        }
+        own = {name: tuple(routes[each.serial].to(engine) for each in its) for name, its in loras.items()}
+        # Most engines get the very same deliveries, and so one goal, which keeps their ids from being reused.
+        key = *map(id, chain(deliveries.values(), *own.values())), spread is None, engine.followers
+        if key not in made:
+            goal = common.replace(
+                **deliveries,
+                canary=strategy.trial if spread else None,
+                share=spread.percent if spread and spread.percent < 100 else None,
+                adapters=own,
+                followers=engine.followers,
+            )
+            made[key] = goal.replace(id=goal.fingerprint())
+        goals[engine.uid] = made[key]
     return goals
 
 
@@ -128,6 +137,7 @@ class _Routes:
         group: WeightGroup | None,
     ) -> None:
         self._revision = revision
+        self._held = Delivery(revision=revision)
         self._silent = silent
         self._peers = [engine.url for engine in holders(engines, revision.digest) if engine.url]
         self._fetchers = {engine.uid for engine in fetchers(engines, revision.serial)}
@@ -148,7 +158,7 @@ class _Routes:
     def to(self, engine: Engine) -> Delivery:
         revision = self._revision
         if revision.digest in engine.agent.holds:
-            return Delivery(revision=revision)
+            return self._held
         # The first rank to finish makes a peer, but the others must not break off for that.
         receiving = any(need.epoch and need.epoch == self._epoch for need in engine.agent.needs)
         if engine.pod in self._offsets and (receiving or not self._peers):
@@ -173,6 +183,6 @@ class _Routes:
 
 
 def _upstream(place: int) -> int:
-    chain, link = divmod(place, _CHAIN_LENGTH)
+    number, link = divmod(place, _CHAIN_LENGTH)
     # A chain's head takes the weights from the end of its parent chain, the only link with nobody behind it.
-    return place - 1 if link else max((chain + 1) // 2 * _CHAIN_LENGTH - 1, 0)
+    return place - 1 if link else max((number + 1) // 2 * _CHAIN_LENGTH - 1, 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.placement import Backoff, EngineStatus
@@ -47,15 +48,19 @@ def engine_statuses(engines: Sequence[Engine], waiting: Sequence[Backoff]) -> tu
     }
     for engine in engines:
         nodes, cause = {pod.rank: pod.node for pod in engine.pods}, engine.why_unplaced
-        entries[engine.index] = EngineStatus(
-            index=engine.index,
-            nodes=tuple(nodes.get(rank, "") for rank in range(engine.size)),
-            reason=cause.reason if cause else None,
-            message=cause.message[:_MESSAGE_LENGTH] if cause else None,
+        entry = _placed_on(engine.index, *(nodes.get(rank, "") for rank in range(engine.size)))
+        entries[engine.index] = (
+            entry.replace(reason=cause.reason, message=cause.message[:_MESSAGE_LENGTH]) if cause else entry
         )
     # An object must stay far below etcd's limit.
     urgent = sorted(entries.values(), key=lambda each: (not each.reason, all(each.nodes), each.index))
     kept = urgent[:_MAX_MESSAGES] + [
-        each.replace(message=None) for each in urgent[_MAX_MESSAGES:_MAX_ENTRIES]
+        each.replace(message=None) if each.message else each for each in urgent[_MAX_MESSAGES:_MAX_ENTRIES]
     ]
     return tuple(sorted(kept, key=lambda each: each.index))
+
+
+@lru_cache(maxsize=4 * _MAX_ENTRIES)
+def _placed_on(index: int, *nodes: str) -> EngineStatus:
+    """The same object again costs nothing to make, or to compare with the stored status."""
+    return EngineStatus(index=index, nodes=nodes)
