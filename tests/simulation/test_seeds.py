@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from enginefleet.api.errors import TrainerFencedError, VersionConflictError
+from enginefleet.api.errors import PublishRefusedError, TrainerFencedError, VersionConflictError
 from tests.simulation import ending, faults
 from tests.simulation.checkpoints import digest_of
 from tests.simulation.seeds import run_seed, violation_of
@@ -73,3 +73,21 @@ def test_a_gateway_with_a_deaf_watch_serves_nothing_from_engines_that_the_operat
         await ending.rest(world)
 
     simulate(0, story)
+
+
+@pytest.mark.parametrize("change", ["deleted", "declared"])
+def test_a_gateway_that_missed_a_change_of_the_rollout_does_not_write_over_it(change):
+    async def story(world):
+        user = await serving(world, "delta", 2)
+        await user.publish("good")
+        world.gateway.kube.drop_events(60)
+        world.delete("modelrollouts")
+        if change == "declared":
+            user.declare("good", {})
+        return await user.publish("good"), world.rollout.spec
+
+    result, spec = simulate(0, story)
+    if change == "declared":
+        assert (type(result), spec.published) == (PublishRefusedError, None)
+    else:
+        assert result.version == spec.version == 2

@@ -32,6 +32,7 @@ class Publishing:
     def __init__(self, view: View) -> None:
         self._view = view
         self._recorded: Publication | None = None
+        self._written: ModelRollout | None = None
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -44,9 +45,12 @@ class Publishing:
         ]
 
     async def _terms(self, _request: web.Request) -> web.Response:
-        async with self._resources() as (fleet, _, group):
-            weights = fleet.status.weights
-            declared = group and not group.is_owned_by(fleet)
+        if settled := self._settled():
+            fleet, group = settled[0], None
+        else:
+            async with self._resources() as (fleet, _, group):
+                pass
+        weights, declared = fleet.status.weights, group and not group.is_owned_by(fleet)
         terms = Terms(
             method=fleet.spec.sync.method,
             device=fleet.spec.bundle.device,
@@ -84,26 +88,46 @@ class Publishing:
 
     async def advance(self, wanted: PublishRequest) -> PublishReply:
         """Record the publish or, if it is recorded, wait a while for its end. The caller repeats this."""
-        view = self._view
         recorded, self._recorded = self._recorded == wanted.publication, None
         if recorded and (reply := await self._outcome(wanted.publication)):
             return reply  # Most publishes end here, with no more reads.
+        if not recorded and (settled := self._settled()):
+            self._written = None
+            with suppress(errors.FleetError, KubeError):  # Only what is read live may refuse a publish.
+                is_new = settled[1].spec.published != wanted.publication and not wanted.rendezvous
+                if is_new and admission.admit(*settled, wanted) is None:
+                    return await self._record(wanted, *settled)
         async with self._resources(sends=not wanted.publication.source) as (fleet, rollout, group):
             result = admission.outcome(fleet.status.weights, wanted.publication)
             if result is None and not (rollout and rollout.spec.published == wanted.publication):
                 if served := admission.admit(fleet, rollout, wanted):
                     return PublishReply(served=served)
                 if wanted.rendezvous and (group is None or group.is_owned_by(fleet)):
-                    await self._put(
-                        fleet, WeightGroup, group, GroupSpec(fleet=view.name, **dict(wanted.rendezvous))
-                    )
-                spec = RolloutSpec(fleet=view.name, version=wanted.version, published=wanted.publication)
-                spec = spec.replace(strategy=rollout.spec.strategy) if rollout else spec
-                await self._put(fleet, ModelRollout, rollout, spec)
-                self._recorded = wanted.publication
-                return PublishReply(waiting_for="the operator, which has not taken the version up")
+                    spec = GroupSpec(fleet=self._view.name, **dict(wanted.rendezvous))
+                    await self._put(fleet, WeightGroup, group, spec)
+                return await self._record(wanted, fleet, rollout)
         reply = _ended(result) or await self._outcome(wanted.publication)
         return reply or PublishReply(waiting_for=_progress(rollout, group))
+
+    def _settled(self) -> tuple[EngineFleet, ModelRollout] | None:
+        """The fleet and its rollout with no read, if it serves what this gateway wrote last.
+
+        The next write fails if anybody has changed the rollout since.
+        """
+        fleet, rollout = self._view.fleet, self._written
+        if not (fleet and rollout and rollout.is_owned_by(fleet) and fleet.spec.sync.method == "delta"):
+            return None
+        weights = fleet.status.weights
+        return (fleet, rollout) if not weights.target and rollout.spec.intent.means(weights.active) else None
+
+    async def _record(
+        self, wanted: PublishRequest, fleet: EngineFleet, old: ModelRollout | None
+    ) -> PublishReply:
+        spec = RolloutSpec(fleet=self._view.name, version=wanted.version, published=wanted.publication)
+        spec = spec.replace(strategy=old.spec.strategy) if old else spec
+        self._written = await self._put(fleet, ModelRollout, old, spec)
+        self._recorded = wanted.publication
+        return PublishReply(waiting_for="the operator, which has not taken the version up")
 
     async def _outcome(self, publication: Publication) -> PublishReply | None:
         view = self._view
@@ -200,13 +224,7 @@ class Publishing:
             raise
         return [each for each in found if each and each.spec.fleet == view.name]
 
-    async def _put(
-        self,
-        fleet: EngineFleet,
-        kind: type[ModelRollout | WeightGroup],
-        existing: ModelRollout | WeightGroup | None,
-        spec: Model,
-    ) -> None:
+    async def _put(self, fleet: EngineFleet, kind: type[D], existing: D | None, spec: Model) -> D:
         view = self._view
         if existing is None:
             metadata = {
@@ -214,7 +232,7 @@ class Publishing:
                 "name": view.name,
                 "ownerReferences": [fleet.as_owner().to_json()],
             }
-            await view.kube.apply_new(
+            body = await view.kube.apply_new(
                 {
                     "apiVersion": API_VERSION,
                     "kind": kind.__name__,
@@ -222,13 +240,17 @@ class Publishing:
                     "spec": spec.to_json(),
                 }
             )
-        elif existing.spec != spec:
+        elif existing.spec == spec:
+            return existing
+        else:
             # The generation guards against other writers of the spec, but not of the status.
             patch: list[Json] = [
+                {"op": "test", "path": "/metadata/uid", "value": existing.metadata.uid},
                 {"op": "test", "path": "/metadata/generation", "value": existing.metadata.generation},
                 {"op": "replace", "path": "/spec", "value": spec.to_json()},
             ]
-            await view.kube.patch(Kind.of(kind).path(view.namespace, view.name), patch)
+            body = await view.kube.patch(Kind.of(kind).path(view.namespace, view.name), patch)
+        return kind.model_validate(body)
 
 
 def _ended(result: Published | errors.FleetError | None) -> PublishReply | None:
