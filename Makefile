@@ -40,7 +40,7 @@ simulate: .venv/.complete
 
 ## One benchmark: NAME is one of those in docs/performance.md. Its last line is JSON.
 bench: .venv/.complete
-	@test -n "$(NAME)" || { echo "Say which: make bench NAME=stall (or patch, publish, fanout, group, rollout, gateway, client, grpo, chaos, gpu-swap)"; exit 2; }
+	@test -n "$(NAME)" || { echo "Say which: make bench NAME=stall (or patch, publish, fanout, group, rollout, gateway, client, scale, grpo, chaos, gpu-swap)"; exit 2; }
 	@HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/python -m benchmarks.$(subst -,_,$(NAME)) $(ARGS)
 
 lint: .venv/.complete

@@ -1,0 +1,86 @@
+import argparse
+import asyncio
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import uvloop
+
+from benchmarks.harness import report
+from benchmarks.scale import creating, running
+from benchmarks.scale.publishing import TINY, Trainer
+from benchmarks.scale.site import Shape, Site
+from tests.support.models import Models
+
+ONE, MANY, SMALL = Shape(1, 1000), Shape(200, 5), Shape(1, 4)
+_PEERS = ("bare", "statefulSet", "statefulSetLifted")
+
+
+async def large(shape, model, folder, options):
+    figures = Figures(shape)
+    for peer in options.peers:
+        figures.add({f"{peer}Seconds": await creating.by_peer(shape, peer)})
+    async with Site.running(shape) as site:
+        figures.add({"seconds": await creating.seconds_until_all_exist(site, shape, shape.manifests())})
+        with site.kubelets(folder):
+            await site.until_ready(shape)
+            figures.add(await running.idling(site))
+            with Trainer.of(site.cluster, model) as trainer:
+                figures.add({"publishMs": trainer.publish(20, pause=2 if shape == ONE else 0.25)})
+                figures.add({"gatewayMiB": running.peak_mib(trainer.gateway)})
+            figures.add(await running.replacing(site))
+            await site.until_ready(shape)
+            figures.add({"fleetBytes": await running.largest_object(site)})
+            peaks = running.peak_mib(site.operator), await running.restarting(site, shape)
+            figures.add({"operatorMiB": max(peaks)})
+    return figures
+
+
+async def small(model, folder, versions):
+    figures = Figures(SMALL)
+    async with Site.running(SMALL) as site:
+        await creating.seconds_until_all_exist(site, SMALL, SMALL.manifests())
+        with site.kubelets(folder):
+            await site.until_ready(SMALL)
+            with Trainer.of(site.cluster, model) as trainer:
+                figures.add({"publishMs": trainer.publish(100, pause=0.1)})
+                programs = {"operatorKiB": site.operator, "gatewayKiB": trainer.gateway}
+                for name, count in (("afterATenth", versions // 10), ("afterAll", versions - versions // 10)):
+                    await asyncio.to_thread(trainer.publish, count, pause=0)
+                    sizes = {key: each.memory_info().rss >> 10 for key, each in programs.items()}
+                    objects = site.cluster.list("enginefleets,modelrollouts,events")
+                    figures.add({name: sizes | {"objectBytes": len(json.dumps(objects))}})
+    return figures
+
+
+class Figures(dict):
+    """They show as they come, since the whole takes half an hour."""
+
+    def __init__(self, shape):
+        self._shape = shape
+
+    def add(self, figures):
+        print(self._shape, figures, file=sys.stderr, flush=True)
+        self.update(figures)
+
+
+async def main(options):
+    with tempfile.TemporaryDirectory(prefix="enginefleet-bench-") as state:
+        models, results = Models(Path(state)), {}
+        model, folder = models.model(0, **TINY), models.save(0, **TINY)
+        for shape in (ONE, MANY):
+            if str(shape) in options.shapes:
+                results[str(shape)] = await large(shape, model, folder, options)
+        if str(SMALL) in options.shapes:
+            results[str(SMALL)] = await small(model, folder, options.versions)
+    ratios = [each["bareSeconds"] / each["seconds"] for each in results.values() if "bareSeconds" in each]
+    report("scale", min(ratios, default=None), **results)
+
+
+if __name__ == "__main__":
+    parser, shapes = argparse.ArgumentParser(), list(map(str, (ONE, MANY, SMALL)))
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes, help="fleets x engines")
+    parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS)
+    parser.add_argument("--versions", type=int, default=10_000)
+    uvloop.run(main(parser.parse_args()))

@@ -1,0 +1,78 @@
+"""What a converged operator costs, and how soon it replaces a pod."""
+
+import asyncio
+import json
+import random
+import re
+import statistics
+import time
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.harness import require
+from benchmarks.scale.site import FLEETS, cpu_seconds
+from enginefleet.api import names
+from enginefleet.kube.client import PODS
+
+_LOSSES, _LOSS_SECONDS = 200, 0.25
+_IDLE_SECONDS = 300
+"""In which the operator reads everything anew at least once."""
+
+
+async def idling(site):
+    writes, before = _writes(site), cpu_seconds(site.operator)
+    await asyncio.sleep(_IDLE_SECONDS)
+    share = (cpu_seconds(site.operator) - before) / _IDLE_SECONDS
+    return {"idlePercent": round(100 * share, 2), "idleWrites": _writes(site) - writes}
+
+
+def _writes(site):
+    """By anybody. The API server renews a Lease of its own, and a review of access stores nothing."""
+    families = text_string_to_metric_families(site.cluster.kubectl("get", "--raw", "/metrics"))
+    return sum(
+        int(sample.value)
+        for family in families
+        for sample in family.samples
+        if sample.name == "apiserver_request_total"
+        and sample.labels["verb"] not in ("GET", "LIST", "WATCH")
+        and not re.fullmatch("leases|.*reviews", sample.labels["resource"])
+    )
+
+
+async def replacing(site):
+    """From the request that removes a pod until a watch shows its successor."""
+    pods, waits = await site.kube.items(PODS.path("default"), labelSelector=names.ENGINE_LABEL), []
+    lost = [pod["metadata"] for pod in random.Random(0).sample(pods, min(_LOSSES, len(pods)))]
+    del pods
+    async with site.arrivals() as arrivals:
+        for meta in lost:
+            began = time.perf_counter()
+            await site.kube.delete(PODS.path("default", meta["name"]), meta["uid"], gracePeriodSeconds=0)
+            moment, labels = await asyncio.wait_for(arrivals.get(), 60)
+            for label in (names.FLEET_LABEL, names.ENGINE_LABEL):
+                require(labels.get(label) == meta["labels"][label], f"{labels} came for {meta['name']}")
+            waits.append(1000 * (moment - began))
+            await asyncio.sleep(_LOSS_SECONDS)
+    return {"replaceMs": percentiles(waits)}
+
+
+async def restarting(site, shape):
+    """A new operator starts by listing everything. Returns its peak."""
+    site.operator.kill()
+    await asyncio.sleep(5)  # The local cluster starts another.
+    await site.until_ready(shape)
+    return peak_mib(site.operator)
+
+
+async def largest_object(site):
+    return max(len(json.dumps(each, separators=(",", ":"))) for each in await site.kube.items(FLEETS))
+
+
+def peak_mib(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) >> 10
+
+
+def percentiles(values):
+    cuts = statistics.quantiles(values, n=100, method="inclusive")
+    return {"median": round(cuts[49], 1), "p99": round(cuts[98], 1)}
