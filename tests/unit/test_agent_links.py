@@ -95,6 +95,25 @@ async def test_an_agent_whose_state_never_rests_is_heard_at_a_pace(monkeypatch):
         assert len(heard) <= 2 * (time.monotonic() - began) + 1
 
 
+async def test_an_agent_that_will_not_stop_talking_is_cut_off():
+    cut_off = asyncio.Event()
+
+    async def flood(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        try:
+            await socket.send_bytes(STATE)
+            while True:
+                await socket.send_bytes(STATE + b" " * 100_000)
+                await asyncio.sleep(0.001)
+        finally:
+            cut_off.set()
+
+    states = []
+    async with linked(flood, on_change=lambda link: states.append(link.state)):
+        await asyncio.wait_for(cut_off.wait(), 4)
+        assert all(states)
+
+
 async def test_an_agent_that_takes_no_goal_or_has_no_heartbeat_counts_as_silent(monkeypatch):
     async with linked(saying([STATE])) as link:
         monkeypatch.setattr(agents, "_PATIENCE_SECONDS", 0.1)
@@ -122,9 +141,12 @@ async def test_a_link_outlasts_a_rotation_of_its_token_but_not_a_revocation():
         accepted.remove("old")
         await link.set_goal(Goal(id="second"))
         assert (link.state.goal, seen, all(states)) == ("second", {"old", "new"}, True)
+        sent[0], accepted = "newer", {"newer"}  # With no overlap.
+        await link.set_goal(Goal(id="again"))
+        assert (link.state.goal, all(states)) == ("again", True)
         accepted.clear()
         await link.set_goal(Goal(id="third"))
-        assert (link.state, agent.state.goal) == (None, "second")
+        assert (link.state, agent.state.goal) == (None, "again")
 
 
 def test_a_pod_on_the_nodes_network_is_never_called():

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NoReturn
 
 import aiohttp
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 0.1
-_PARTING = aiohttp.ClientWSTimeout(ws_close=0.1)
 _MAX_STATE_BYTES = 512 << 10
 _BYTES_A_SECOND, _STATES_A_SECOND, _BURST_SECONDS = 256 << 10, 250, 5
 
@@ -62,16 +62,22 @@ class AgentLink:
     async def set_goal(self, goal: Goal) -> None:
         """Returns when the agent follows it, or counts as silent."""
 
+        sent_on = None
+
         def is_settled() -> bool:
             return self.state is None or (self.state.goal, self.state.term) == (goal.id, goal.term)
 
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                await self._changes.until(lambda: self._socket or self.state is None)
-                if self._socket:
-                    await self._socket.send_bytes(goal.to_bytes())
-                await self._changes.until(is_settled)
-        except (TimeoutError, ConnectionError):
+                while not is_settled():
+                    # A link that is renewed meanwhile may have dropped it.
+                    if self._socket and self._socket is not sent_on:
+                        sent_on = self._socket
+                        with suppress(ConnectionError):
+                            await sent_on.send_bytes(goal.to_bytes())
+                    else:
+                        await self._changes.next()
+        except TimeoutError:
             self._lose(ConnectionLost("it did not take its goal"))
 
     def close(self) -> asyncio.Task[None]:
@@ -96,9 +102,7 @@ class AgentLink:
         token, state, loop = self.peer.token(), None, asyncio.get_running_loop()
         async with (
             asyncio.timeout(_PATIENCE_SECONDS) as silence,
-            self.peer.connect(
-                LINK_PATH, max_msg_size=_MAX_STATE_BYTES, autoping=False, timeout=_PARTING
-            ) as socket,
+            self.peer.connect(LINK_PATH, max_msg_size=_MAX_STATE_BYTES, autoping=False) as socket,
         ):
             self._socket = socket
             self._changes.notify()

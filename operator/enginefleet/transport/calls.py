@@ -1,9 +1,10 @@
 """Calling another part of the fleet."""
 
+import asyncio
 import functools
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import aiohttp
@@ -17,6 +18,7 @@ from enginefleet.api.sockets import probing_socket
 M = TypeVar("M", bound=Model)
 
 _CONNECT_SECONDS = 5
+_PARTING_SECONDS = 0.1
 TRANSFER = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=60)
 """For bodies of any size: there is no limit on the whole, only on silence."""
 
@@ -98,12 +100,18 @@ class Peer:
     @asynccontextmanager
     async def connect(self, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         headers = {"Authorization": f"Bearer {self.token()}"}
+        stack = AsyncExitStack()
         try:
-            async with self._session.ws_connect(self.url + path, headers=headers, **options) as socket:
-                yield socket
+            yield await stack.enter_async_context(
+                self._session.ws_connect(self.url + path, headers=headers, **options)
+            )
         except (aiohttp.ClientError, TimeoutError) as error:
             # The error's own words could quote the request's headers.
             raise ConnectionLost(f"no channel to {self.url}: {type(error).__name__}") from None
+        finally:
+            with suppress(TimeoutError):  # aiohttp would wait for as long as the peer goes on sending.
+                async with asyncio.timeout(_PARTING_SECONDS):
+                    await stack.aclose()
 
     async def call(
         self, method: str, path: str, reply: type[M], body: Model | None = None, **options: Any
