@@ -126,7 +126,9 @@ class Cluster:
         return [event["message"] for event in self.list("events") if event["reason"] == reason]
 
     def wait_for_engines(self, count, fleet="policy"):
-        return eventually(lambda: len(pods := self.engines(fleet)) == count and pods)
+        pods = eventually(lambda: len(pods := self.engines(fleet)) == count and pods)
+        eventually(lambda: "status" in self.get("fleet", fleet))  # By then its other objects exist too.
+        return pods
 
     def wait(self, kind, name, condition, reason=None, seconds=60):
         """The condition, once it is true of the present spec."""

@@ -25,7 +25,7 @@ from enginefleet.controller.plan.pods import PodPlan, plan_engines, plan_store
 from enginefleet.controller.plan.restarts import Restarts, plan_restarts
 from enginefleet.controller.plan.spreading import Told, progress, with_falls
 from enginefleet.controller.pods import change_pods, ensure_pod_groups
-from enginefleet.controller.reading import Reading
+from enginefleet.controller.reading import Reading, resync_seconds
 from enginefleet.controller.render.engine import choose_images
 from enginefleet.controller.render.images import ImageSource
 from enginefleet.controller.render.store import store_template
@@ -164,8 +164,10 @@ class Reconciler:
         subject = meta.uid, meta.generation, images, status.rollouts, status.groups
         if subject == self._children_of and time.monotonic() < self._children_due:
             return False
+        # No event tells of a renewed certificate, and clients wait for its copy.
+        seconds = resync_seconds(1) if fleet.spec.gateway.tls_secret else resync
         # Set first: an event that arrives during the check must make the next pass check again.
-        self._children_of, self._children_due = subject, time.monotonic() + resync
+        self._children_of, self._children_due = subject, time.monotonic() + seconds
         return True
 
     async def _ensure_gateway(self, fleet: EngineFleet, images: Images) -> None:

@@ -33,7 +33,7 @@ class Roster:
         self._kube = kube
         self._namespace = namespace
         self._entries: dict[str, _Entry] = {}
-        self._listed = 0
+        self._listed = self._length = 0
         self._listed_at = -math.inf
         self._listing = asyncio.Lock()
 
@@ -50,7 +50,7 @@ class Roster:
     async def pods_of(self, fleet: EngineFleet, seconds: float) -> list[Json]:
         """A list is trusted for so many seconds, or longer if it is a long one."""
         async with self._listing:
-            if time.monotonic() >= self._listed_at + max(seconds, _SECONDS_PER_POD * len(self._entries)):
+            if time.monotonic() >= self._listed_at + max(seconds, _SECONDS_PER_POD * self._length):
                 await self._list()
         stem = Names(fleet.metadata.name).stem
         return [each.body for each in self._entries.values() if each.stem == stem and fleet.owns(each.body)]
@@ -84,6 +84,7 @@ class Roster:
         except BaseException:
             self.discard()
             raise
+        self._length = len(found)
         # A late event may have spoken of a pod that had gone by the time of the list.
         self._entries = {
             uid: each for uid, each in self._entries.items() if uid in found or each.version > self._listed
