@@ -27,7 +27,8 @@ async def large(shape, model, folder, options):
             await site.until_ready(shape)
             figures.add(await running.idling(site))
             with Trainer.of(site.cluster, model) as trainer:
-                figures.add({"publishMs": trainer.publish(20, pause=2 if shape == ONE else 0.25)})
+                figures.add({"publishMs": trainer.publish(10, pause=2)})
+                figures.add({"backToBackMs": trainer.publish(10, pause=0)})
                 figures.add({"gatewayMiB": running.peak_mib(trainer.gateway)})
             figures.add(await running.replacing(site))
             await site.until_ready(shape)
@@ -47,7 +48,7 @@ async def small(model, folder, versions):
                 figures.add({"publishMs": trainer.publish(100, pause=0.1)})
                 programs = {"operatorKiB": site.operator, "gatewayKiB": trainer.gateway}
                 for name, count in (("afterATenth", versions // 10), ("afterAll", versions - versions // 10)):
-                    await asyncio.to_thread(trainer.publish, count, pause=0)
+                    figures.add({"backToBackMs": await asyncio.to_thread(trainer.publish, count, pause=0)})
                     sizes = {key: each.memory_info().rss >> 10 for key, each in programs.items()}
                     objects = site.cluster.list("enginefleets,modelrollouts,events")
                     figures.add({name: sizes | {"objectBytes": len(json.dumps(objects))}})

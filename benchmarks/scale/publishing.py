@@ -1,12 +1,12 @@
 """Publishes of a model so small that all their time is coordination, with the real client and gateway."""
 
+import statistics
 import time
 from contextlib import contextmanager
 
 import torch
 
 from benchmarks.harness import require
-from benchmarks.scale.running import percentiles
 from enginefleet import Fleet
 from enginefleet.api import names
 from tests.support.cluster import gateway_url, process_of
@@ -45,4 +45,4 @@ class Trainer:
             require(served.version == self._version, f"{served} for version {self._version}")
             time.sleep(pause)
         require(self._fleet.version == self._version, "the gateway has another version")
-        return percentiles(waits)
+        return {"median": round(statistics.median(waits)), "most": round(max(waits))}

@@ -16,7 +16,7 @@ from enginefleet.api import names
 from enginefleet.kube.client import PODS
 
 _LOSSES, _LOSS_SECONDS = 200, 0.25
-_IDLE_SECONDS = 300
+_IDLE_SECONDS = 330
 """In which the operator reads everything anew at least once."""
 
 
@@ -54,7 +54,8 @@ async def replacing(site):
                 require(labels.get(label) == meta["labels"][label], f"{labels} came for {meta['name']}")
             waits.append(1000 * (moment - began))
             await asyncio.sleep(_LOSS_SECONDS)
-    return {"replaceMs": percentiles(waits)}
+    cuts = statistics.quantiles(waits, n=100, method="inclusive")
+    return {"replaceMs": {"median": round(cuts[49]), "p99": round(cuts[98])}}
 
 
 async def restarting(site, shape):
@@ -71,8 +72,3 @@ async def largest_object(site):
 
 def peak_mib(process):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) >> 10
-
-
-def percentiles(values):
-    cuts = statistics.quantiles(values, n=100, method="inclusive")
-    return {"median": round(cuts[49], 1), "p99": round(cuts[98], 1)}
