@@ -12,7 +12,7 @@ from benchmarks.chaos.journal import Fault
 
 _LONGEST_SECONDS = 15
 """Longer than the 10 s after which an agent counts as silent."""
-_EVICTION_SECONDS = 15
+_EVICTION_SECONDS, _UNREADY_SECONDS = 15, 5
 
 
 class Faults:
@@ -36,7 +36,7 @@ class Faults:
 
     async def _kill(self, kind, target):
         role = kind.split()[1]
-        others = {each.processes[0] for each in self._targets.live(role)}
+        others = self._targets.pod_names() - {target.name}
         with self._noting(kind, target.name):
             _signal(target.processes, signal.SIGKILL)
             # A kubelet's back-off would keep a container that has been killed before down for minutes.
@@ -46,7 +46,8 @@ class Faults:
                 and target.pod["status"]["containerStatuses"][0]["restartCount"]
             ):
                 await self._targets.remove(target.pod)
-            while others.issuperset(each.processes[0] for each in self._targets.live(role)):
+            await asyncio.sleep(_UNREADY_SECONDS)
+            while others.issuperset(each.name for each in self._targets.live(role)):
                 await asyncio.sleep(1)
         return True
 

@@ -55,14 +55,20 @@ class Schedule:
     async def _burst(self, group):
         """The kinds that have hit least, overlapping. Then the fleet gets some time to publish."""
         hits = Counter(fault.kind for fault in self._journal.faults)
-        first, *others = sorted(CHEAP, key=lambda kind: hits[kind] + 2 * self._random.random())[:_BURST]
+        kinds = sorted(CHEAP, key=lambda kind: hits[kind] + 2 * self._random.random())
         await race(self._mid_publish(), asyncio.sleep(5))
-        strikes = [group.create_task(self._faults.strike(first))]
-        for kind in others:
+        strikes = []
+        for kind in kinds:
+            strike = group.create_task(self._faults.strike(kind))
+            await asyncio.sleep(0)
+            if strike.done():  # It found no target.
+                continue
+            strikes.append(strike)
+            if len(strikes) == _BURST:
+                break
             await asyncio.sleep(self._random.uniform(0, 2.5))
             self._clients.wave()
             await asyncio.sleep(self._random.uniform(0.05, 0.3))
-            strikes.append(group.create_task(self._faults.strike(kind)))
         await asyncio.wait(strikes, timeout=_CALM_SECONDS)
         calm = Period(began=time.monotonic())
 

@@ -59,6 +59,9 @@ class Targets:
                     found.append(target)
         return found
 
+    def pod_names(self):
+        return {pod["metadata"]["name"] for pod in self._pods}
+
     async def remove(self, pod):
         """As Kubernetes does with the pods of a node that has gone."""
         meta = pod["metadata"]

@@ -60,3 +60,4 @@ class Trainer:
             await process.wait()
         if (last := self._publishes[-1]).ended == inf:
             last.ended, last.error = time.monotonic(), "Killed"
+            self.changes.notify()
