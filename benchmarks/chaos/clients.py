@@ -81,8 +81,7 @@ class Clients:
         task.add_done_callback(self._pending.discard)
 
     async def _ask(self, request):
-        options = {"n": 2, "max_tokens": request.length, "ignore_eos": True}
-        options |= {"temperature": 0} if request.top_k == 1 else {"top_k": request.top_k}
+        options = {"n": 2, "max_tokens": request.length, "ignore_eos": True, "top_k": request.top_k}
         try:
             async with asyncio.timeout(request.seconds + GRACE_SECONDS + 1):
                 await (self._generate if request.kind == "batch" else self._complete)(request, options)
