@@ -1,6 +1,7 @@
 """The trainer's routes. A publish becomes a ModelRollout, which the operator treats like any other."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -26,6 +27,8 @@ from enginefleet.transport.calls import TRANSFER
 D = TypeVar("D", ModelRollout, WeightGroup)
 
 _POLL_SECONDS = agent.HEARTBEAT_SECONDS / 2
+_NOT_YET = re.compile(r'User ".*" cannot \w+ resource|not yet ready to handle request')
+"""A right that the operator has yet to grant, or an API server that has just started and knows of none."""
 
 
 class Publishing:
@@ -210,18 +213,14 @@ class Publishing:
                 )
             yield fleet, rollout, group
         except KubeError as error:
-            kind = errors.PublishRefusedError if error.status in (400, 403, 422) else errors.UnavailableError
+            is_final = error.status in (400, 403, 422) and not _NOT_YET.search(str(error))
+            kind = errors.PublishRefusedError if is_final else errors.UnavailableError
             raise kind(f"the API server: {error}") from error
 
     async def _read(self, kind: type[D], *names: str) -> list[D]:
         """By name, since the right to list would show this gateway those of other fleets."""
         view = self._view
-        try:
-            found = [await view.kube.read(kind, view.namespace, name) for name in names]
-        except KubeError as error:
-            if error.status == 403 and view.name not in names:
-                raise errors.UnavailableError(f"the operator has yet to grant a right: {error}") from error
-            raise
+        found = [await view.kube.read(kind, view.namespace, name) for name in names]
         return [each for each in found if each and each.spec.fleet == view.name]
 
     async def _put(self, fleet: EngineFleet, kind: type[D], existing: D | None, spec: Model) -> D:
