@@ -104,6 +104,10 @@ def application(
             return await _report(request, errors.NotFoundError(f"no route {request.method} {request.path}"))
         except web.HTTPRequestEntityTooLarge:
             return await _report(request, errors.TooLargeError(f"the body is over {MAX_BODY_BYTES} bytes"))
+        except ConnectionResetError:
+            if request.transport and not request.transport.is_closing():
+                raise
+            return web.Response(status=499)  # The caller has given up, as on a process that was frozen.
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes([web.get("/livez", livez), web.get("/readyz", readyz), web.get(metrics.PATH, measures)])
