@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from enginefleet.api.errors import PublishRefusedError, TrainerFencedError, VersionConflictError
+from enginefleet.api.publishing import Published
+from enginefleet.kube.client import KubeError
 from tests.simulation import ending, faults
 from tests.simulation.checkpoints import digest_of
 from tests.simulation.seeds import run_seed, violation_of
@@ -91,3 +93,26 @@ def test_a_gateway_that_missed_a_change_of_the_rollout_does_not_write_over_it(ch
         assert (type(result), spec.published) == (PublishRefusedError, None)
     else:
         assert result.version == spec.version == 2
+
+
+@pytest.mark.parametrize(
+    ("message", "passes"),
+    [
+        ('is forbidden: User "system:serviceaccount:a:b" cannot patch resource "modelrollouts"', True),
+        ("is forbidden: not yet ready to handle request", True),
+        ('admission webhook "freeze" denied the request', False),
+    ],
+)
+def test_a_publish_outlasts_the_refusals_of_a_starting_api_server_but_not_of_a_policy(message, passes):
+    async def story(world):
+        user, handle, left = await serving(world, "delta", 1), world.api.handle, [403] * 3
+
+        def refusing(method, path, *rest):
+            if left and method != "GET" and "modelrollouts" in path:
+                raise KubeError(left.pop(), message)
+            return handle(method, path, *rest)
+
+        world.api.handle = refusing
+        return await user.publish("good")
+
+    assert type(simulate(0, story)) is (Published if passes else PublishRefusedError)

@@ -7,12 +7,15 @@ import socket
 import struct
 from contextlib import aclosing
 
-from aiohttp import web
+import pytest
+from aiohttp import ClientError, web
+from aiohttp.test_utils import TestClient, TestServer
 
 from enginefleet import AsyncFleet
 from enginefleet.api import sockets
 from enginefleet.kube.client import Kube
 from enginefleet.kube.mirror import mirror
+from enginefleet.transport import serving
 from enginefleet.transport.waiting import race
 
 SO_ATTACH_FILTER, BPF_RETURN = 26, 0x06
@@ -70,3 +73,21 @@ async def test_a_call_outlasts_a_vanished_gateway_and_a_watch_a_vanished_api_ser
     finally:
         await runner.cleanup()
     assert (lost, slow, sorted(asked)) == ([[7]], [[7]], [["lost"], ["lost"], ["slow"]])
+
+
+async def test_a_caller_that_has_given_up_is_no_error(caplog):
+    ended = asyncio.Event()
+
+    async def connect(request):
+        request.transport.close()  # As when a frozen process wakes to a request and its end at once.
+        try:
+            await web.WebSocketResponse().prepare(request)
+        finally:
+            ended.set()
+
+    app = serving.application(lambda _: None, ready=lambda: True)
+    app.add_routes([web.get("/link", connect)])
+    async with TestClient(TestServer(app)) as client:
+        with pytest.raises(ClientError):
+            await client.ws_connect("/link")
+    assert (ended.is_set(), caplog.messages) == (True, [])
