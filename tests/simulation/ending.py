@@ -134,7 +134,7 @@ def _is_excused(world, user):
     )
     return (
         ("Stalled" in said and (out_of_reach or weights.rejected or fleet.spec.engine.args))
-        or ("Paused" in said and not weights.spread.paused_until)
+        or ("Paused" in said and weights.spread and not weights.spread.paused_until)
         or (not fleet.spec.replicas and said - {"Ready"})
         # It waits for its trainer, which may come back.
         or ("Staging" in said and out_of_reach and weights.target.is_sent)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import traceback
 
 from tests.simulation.ending import fresh
 from tests.simulation.guarantees import LEVEL_TRIGGERED
@@ -29,6 +30,8 @@ def violation_of(seed):
         run_seed(seed)
     except ViolationError as error:
         return f"{error}\nTo see it again: make simulate ARGS='--seed {seed}'"
+    except Exception:  # noqa: BLE001 (a fault of the simulation must not cost the other seeds)
+        return traceback.format_exc()
     return None
 
 
