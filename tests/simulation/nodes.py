@@ -167,7 +167,7 @@ class Nodes:
         elif "deletionTimestamp" in body["metadata"] and not self.pods[name].deleted.is_set():
             self._world.note(f"pod {self.pods[name].host} is deleted")
             self.pods[name].deleted.set()
-            if body["status"]["phase"] == "Failed":
+            if body["status"].get("phase") == "Failed":
                 asyncio.get_running_loop().call_soon(self.pods[name].remove)
 
     async def _deploy(self, name):
