@@ -49,6 +49,7 @@ def test_deleting_the_rollout_keeps_its_version(served):
 
 @pytest.mark.slow
 def test_files_that_were_only_saved_differently_cause_no_restart(served):
+    served.roll_out()  # An earlier test may have left another chat template.
     version = served.next_version()
     folder = served.models.save(served.seed(version))
     config = json.loads((folder / "config.json").read_text()) | {
