@@ -12,7 +12,7 @@ from benchmarks.chaos.journal import Fault
 
 _LONGEST_SECONDS = 15
 """Longer than the 10 s after which an agent counts as silent."""
-_EVICTION_SECONDS, _UNREADY_SECONDS = 15, 5
+_EVICTION_SECONDS = 15
 
 
 class Faults:
@@ -46,8 +46,7 @@ class Faults:
                 and target.pod["status"]["containerStatuses"][0]["restartCount"]
             ):
                 await self._targets.remove(target.pod)
-            await asyncio.sleep(_UNREADY_SECONDS)
-            while others.issuperset(each.name for each in self._targets.live(role)):
+            while all(each.name in others or each.life == target.life for each in self._targets.live(role)):
                 await asyncio.sleep(1)
         return True
 

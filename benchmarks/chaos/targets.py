@@ -37,6 +37,15 @@ class Target:
     address: Address | None = None
     pod: dict | None = None
 
+    @property
+    def life(self):
+        """Is another once the part has been restarted and is ready again."""
+        if not self.pod:
+            return self.processes[0].pid
+        status = self.pod["status"]
+        ready = next(each for each in status["conditions"] if each["type"] == "Ready")
+        return status["containerStatuses"][0]["containerID"], ready["lastTransitionTime"]
+
 
 class Targets:
     def __init__(self, cluster, kube, trainer, url):
