@@ -50,6 +50,8 @@ class Job(Ticket):
     is_tied: bool = False
     """The client has had events that no other engine could go on from."""
     failures: int = 0
+    lost_runs: tuple[str, ...] = ()
+    """Of the agents that fell silent under it. One that does so again was not killed by it before."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -135,7 +137,7 @@ class Dispatch:
     async def _stay_connected(self, connection: _Connection) -> NoReturn:
         link = connection.link
         while True:
-            await self._view.changes.until(lambda: link.state)
+            run = link.name + (await self._view.changes.until(lambda: link.state)).run
             lost: errors.FleetError = ConnectionLost(f"engine {link.name} stopped answering")
             try:
                 async with (
@@ -147,21 +149,22 @@ class Dispatch:
                     try:
                         await connection.channel.run(partial(self._receive, connection))
                     finally:
-                        self._lose(connection, lost)  # Closing the socket may take a while.
+                        self._lose(connection, run, lost)  # Closing the socket may take a while.
             except errors.FleetError as error:
                 log.info("engine %s: %s", link.name, error)
             except Exception:
                 log.exception("engine %s broke the protocol", link.name)
             await asyncio.sleep(_TICK_SECONDS)
 
-    def _lose(self, connection: _Connection, error: errors.FleetError) -> None:
+    def _lose(self, connection: _Connection, run: str, error: errors.FleetError) -> None:
         connection.load -= connection.others
         connection.channel, connection.others, connection.told, connection.token = None, 0, 0, ""
         self._offer()
         jobs, connection.jobs = connection.jobs, {}
         for job in reversed(jobs.values()):
             # Of engines that die together, it may visit several before their deaths are known.
-            job.failures += not connection.drains and self._ticks - job.since > 1
+            if not connection.drains and self._ticks - job.since > 1 and run not in job.lost_runs:
+                job.failures, job.lost_runs = job.failures + 1, (*job.lost_runs, run)
             self._fail(job, error)
 
     def _start(self, job: Job, engine: Engine) -> None:

@@ -298,6 +298,18 @@ async def test_a_request_under_which_three_pods_die_in_turn_is_given_up(fleet):
     assert await refusal(asked) == (502, "EngineFailed")
 
 
+async def test_a_link_that_breaks_again_and_again_is_not_held_against_a_request(fleet):
+    door, engine = await fleet()
+    asked = await door.begin("A")
+    for count in (2, 3, 4):
+        await asyncio.sleep(0.8)
+        door.scheduler.engines[0].link.requests.interrupt(errors.UnavailableError("no heartbeat"))
+        await until(lambda: len(engine.calls) == count or asked.done())  # noqa: B023
+    assert (engine.calls, asked.done()) == (["A"] * 4, False)
+    await door.abort("A")
+    assert await refusal(asked) == (410, "GenerationAborted")
+
+
 async def test_a_channel_outlasts_a_rotation_of_its_token_but_not_a_revocation(fleet, tmp_path):
     door, engine = await fleet()
     await door.begin("A")
