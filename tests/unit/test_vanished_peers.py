@@ -12,7 +12,8 @@ from aiohttp import ClientError, web
 from aiohttp.test_utils import TestClient, TestServer
 
 from enginefleet import AsyncFleet
-from enginefleet.api import sockets
+from enginefleet.api import errors, sockets
+from enginefleet.client.sending import HttpReply
 from enginefleet.kube.client import Kube
 from enginefleet.kube.mirror import mirror
 from enginefleet.transport import serving
@@ -91,3 +92,25 @@ async def test_a_caller_that_has_given_up_is_no_error(caplog):
         with pytest.raises(ClientError):
             await client.ws_connect("/link")
     assert (ended.is_set(), caplog.messages) == (True, [])
+
+
+async def test_the_late_abort_of_a_lost_attempt_does_not_end_the_call():
+    refusals = [
+        errors.DuplicateRequestError("pending"),
+        errors.GenerationAbortedError("request it was aborted"),
+    ]
+    replies = [
+        None,
+        *(HttpReply(each.status, {}, json.dumps(each.to_json()).encode()) for each in refusals),
+        HttpReply(200, {}, b'{"tokens": [[7]], "eos": [], "contextLength": 9}'),
+    ]
+
+    async def transport(request):
+        if request.url.endswith("/abort"):
+            return HttpReply(204, {}, b"")
+        if reply := replies.pop(0):
+            return reply
+        raise TimeoutError
+
+    async with AsyncFleet("http://gateway", token="t", transport=transport) as fleet:
+        assert (await fleet._encode(["a"], {"request_id": "it"})).tokens == [[7]]

@@ -110,7 +110,7 @@ class Caller:
 
     async def ask(self, call: Call, name: str, path: str, body: bytes, reply: type[M]) -> M:
         """Requests to engines change nothing, so it is safe to send one again."""
-        faults, lost = 0, False
+        faults, lost, own_aborts = 0, False, 0
         cause: errors.FleetError | None = None
         while True:
             try:
@@ -138,11 +138,16 @@ class Caller:
                 lost = lost or isinstance(cause, ConnectionLost)
                 self.gate.refused(cause)
                 continue
+            # The abort of an orphan may come late, or by way of another gateway, and hit its successor.
+            if own_aborts and str(cause) == f"request {name} was aborted":
+                own_aborts -= 1
+                continue
             faults += 1
             orphaned = lost and isinstance(cause, errors.DuplicateRequestError)
             if faults >= self.retry.attempts + orphaned or not (orphaned or self._is_fault(cause)):
                 raise cause
             if orphaned:  # The gateway has not noticed that the connection of an earlier attempt broke.
+                own_aborts += 1
                 with suppress(errors.FleetError):
                     await self.abort([name], self._left(call))
             await self.pause(call, faults - 1, cause)
