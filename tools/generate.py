@@ -1,4 +1,4 @@
-"""Write crds/, the field tables in docs/, and what the chart and deploy/ take from the code."""
+"""Write crds/, the field tables and the plot in docs/, and what the chart and deploy/ take from the code."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 from enginefleet.api import crd
 from enginefleet.api.errors import FleetError
 from tools import deployment
+from tools.chart import chart
 
 ROOT = Path(__file__).parent.parent
 _NOTICE = "# Written by `make generate`. Do not edit.\n"
@@ -27,6 +28,7 @@ def generated():
         yield _with_tables(ROOT / "docs" / f"{resource.__name__.lower()}.md", tables)
     errors = [(f"`{kind.code()}`", str(kind.status), kind.__doc__) for kind in FleetError.__subclasses__()]
     yield _with_tables(ROOT / "docs" / "failures.md", {"errors": _table(["Code", "HTTP", "Meaning"], errors)})
+    yield ROOT / "docs" / "performance.svg", chart((ROOT / "docs" / "performance.md").read_text())
     for path, text in deployment.files(ROOT):
         yield path, _NOTICE + text
 
