@@ -12,9 +12,6 @@ from tests.simulation import ending
 from tests.simulation.story import serving
 from tests.simulation.world import simulate
 
-_WARM_UP = 30
-"""Versions, after which every bounded history is full."""
-
 
 def held_bytes(*roots):
     """All that can be reached from these objects, short of code and of the simulation's own."""
@@ -48,7 +45,8 @@ def test_nothing_grows(method, versions):
         user, measured = await serving(world, method, 2), []
         for version in range(1, versions + 1):
             assert (await user.publish("good")).version == version
-            if version in (_WARM_UP, versions):
+            # By then every bounded history is full and, in a long run, no counter is a cached small int.
+            if version in (versions // 3, versions):
                 await ending.rest(world)
                 measured.append(sizes(world))
         return measured
