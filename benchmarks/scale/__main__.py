@@ -25,7 +25,6 @@ async def large(shape, model, folder, options):
         figures.add({"seconds": await creating.seconds_until_all_exist(site, shape, shape.manifests())})
         with site.kubelets(folder):
             await site.until_ready(shape)
-            figures.add(await running.idling(site))
             with Trainer.of(site.cluster, model) as trainer:
                 figures.add({"publishMs": trainer.publish(10, pause=2)})
                 figures.add({"backToBackMs": trainer.publish(10, pause=0)})
@@ -33,8 +32,10 @@ async def large(shape, model, folder, options):
             figures.add(await running.replacing(site))
             await site.until_ready(shape)
             figures.add({"fleetBytes": await running.largest_object(site)})
-            peaks = running.peak_mib(site.operator), await running.restarting(site, shape)
-            figures.add({"operatorMiB": max(peaks)})
+            figures.add({"operatorMiB": running.peak_mib(site.operator)})
+            await running.restart(site, shape)
+            figures.add(await running.idling(site))
+            figures.add({"restartedOperatorMiB": running.peak_mib(site.operator)})
     return figures
 
 

@@ -58,12 +58,11 @@ async def replacing(site):
     return {"replaceMs": {"median": round(cuts[49]), "p99": round(cuts[98])}}
 
 
-async def restarting(site, shape):
-    """A new operator starts by listing everything. Returns its peak."""
+async def restart(site, shape):
+    """A new operator starts by listing everything."""
     site.operator.kill()
     await asyncio.sleep(5)  # The local cluster starts another.
     await site.until_ready(shape)
-    return peak_mib(site.operator)
 
 
 async def largest_object(site):
