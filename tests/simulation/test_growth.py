@@ -8,6 +8,7 @@ from types import FunctionType, ModuleType
 
 import pytest
 
+from enginefleet.controller import reconcile
 from tests.simulation import ending
 from tests.simulation.story import serving
 from tests.simulation.world import simulate
@@ -57,7 +58,9 @@ def test_nothing_grows(method, versions):
 
 
 @pytest.mark.parametrize("method", ["delta", "nccl"])
-def test_the_writes_for_a_version_do_not_grow_with_the_engines(method):
+def test_the_writes_for_a_version_do_not_grow_with_the_engines(method, monkeypatch):
+    monkeypatch.setattr(reconcile, "_QUICK_SECONDS", 0)  # As for any version that takes its time.
+
     async def story(world, replicas):
         user = await serving(world, method, replicas)
         await user.publish("good")

@@ -127,7 +127,8 @@ class Cluster:
 
     def wait_for_engines(self, count, fleet="policy"):
         pods = eventually(lambda: len(pods := self.engines(fleet)) == count and pods)
-        eventually(lambda: "status" in self.get("fleet", fleet))  # By then its other objects exist too.
+        # By the time of its first status, its other objects exist too.
+        eventually(lambda: self.get("fleet", fleet)["status"]["observedGeneration"] > 0)
         return pods
 
     def wait(self, kind, name, condition, reason=None, seconds=60):
