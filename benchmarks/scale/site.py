@@ -13,9 +13,9 @@ from benchmarks.harness import require
 from enginefleet.api import names
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.kube.client import PODS, Kind, Kube
+from enginefleet.kube.mirror import changes_since
 from enginefleet.local import node
 from tests.support.cluster import Cluster, gpu_fleet, started
-from tests.support.standin_nodes import events_since
 
 FLEETS, NODES = Kind.of(EngineFleet).path("default"), Kind("v1", "nodes")
 _ROOM = {"cpu": "128", "memory": "2Ti", "pods": "110", "nvidia.com/gpu": "8"}
@@ -98,10 +98,10 @@ class Site:
     async def arrivals(self):
         """A queue of the time and the labels of each agent's pod that is created from now on."""
         path, queue = PODS.path("default"), asyncio.Queue()
-        listing = await self.kube.request("GET", path, query={"limit": "1"})
+        version = await self.kube.version_of(path)
 
         async def watch():
-            async for pod, kind in events_since(self.kube, path, listing, labelSelector=names.AGENT_LABEL):
+            async for pod, kind in changes_since(self.kube, path, version, labelSelector=names.AGENT_LABEL):
                 if kind == "ADDED":
                     queue.put_nowait((time.perf_counter(), pod["metadata"]["labels"]))
 

@@ -1,12 +1,15 @@
 """A fleet's objects, on a real API server. No engine starts here."""
 
+import asyncio
 import re
 import time
+from contextlib import AsyncExitStack, aclosing
 
 import pytest
 
 from enginefleet import Fleet
 from enginefleet.api import errors
+from enginefleet.kube.client import Kind, Kube
 from tests.support.cluster import eventually, gpu_fleet, resource, uids
 from tests.support.serving import START_SECONDS
 
@@ -17,8 +20,9 @@ def writes(cluster):
     """How many writes the API server has counted, to the kinds that the operator can write."""
     kinds = "enginefleets|modelrollouts|weightgroups|pods|secrets|services|deployments|roles|rolebindings"
     kinds += "|poddisruptionbudgets|ingresses"
-    verbs = "POST|PUT|PATCH|APPLY|DELETE"
-    pattern = rf'^apiserver_request_total{{.*resource="(?:{kinds})".*verb="(?:{verbs})".*}} (\d+)'
+    # Not deletions of a whole kind, with which Kubernetes empties the namespaces of earlier tests.
+    verbs = 'verb="(?:POST|PUT|PATCH|APPLY)"|scope="resource".*verb="DELETE"'
+    pattern = rf'^apiserver_request_total{{.*resource="(?:{kinds})".*(?:{verbs}).*}} (\d+)'
     return sum(map(int, re.findall(pattern, cluster.kubectl("get", "--raw", "/metrics"), re.MULTILINE)))
 
 
@@ -181,3 +185,13 @@ def test_an_image_without_a_supported_engine_is_refused(cluster, models):
         "only 0.36.x is supported"
         in cluster.wait("fleet", "policy", "Stalled", "UnsupportedEngine")["message"]
     )
+
+
+async def test_open_watches_leave_room_for_requests(cluster):
+    """An operator has one for each of its namespaces."""
+    async with aclosing(await Kube.connect(cluster.home.kubeconfig)) as kube, AsyncExitStack() as stack:
+        path = Kind("v1", "serviceaccounts").path(cluster.namespace)
+        async with asyncio.timeout(60):
+            for _ in range(110):
+                await anext(await stack.enter_async_context(aclosing(kube.watch(path, resourceVersion="0"))))
+            assert await kube.items(path)

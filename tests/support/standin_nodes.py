@@ -13,6 +13,7 @@ from aiohttp import web
 
 from enginefleet.api import names
 from enginefleet.kube.client import PODS, Kube, KubeError, now
+from enginefleet.kube.mirror import changes_since
 from enginefleet.local import node
 from enginefleet.transport import serving
 from enginefleet.transport.calls import http_url
@@ -20,16 +21,6 @@ from enginefleet.transport.waiting import race
 from enginefleet.weights.folder import read_folder
 from tests.support.gateways import new_subnet
 from tests.support.standins import StandIns
-
-
-async def events_since(kube, path, listing, **query):
-    """For ever. The API server ends a watch that falls behind."""
-    version = listing["metadata"]["resourceVersion"]
-    while True:
-        async for event in kube.watch(path, resourceVersion=version, **query):
-            version = event["object"]["metadata"]["resourceVersion"]
-            if event["type"] != "BOOKMARK":
-                yield event["object"], event["type"]
 
 
 class Kubelet:
@@ -54,7 +45,9 @@ class Kubelet:
 
             for pod in listing.pop("items"):
                 hear(pod)
-            async for pod, kind in events_since(self._kube, path, listing, **query):
+            async for pod, kind in changes_since(
+                self._kube, path, listing["metadata"]["resourceVersion"], **query
+            ):
                 hear(pod, kind)
 
     async def _start(self, pod, address):

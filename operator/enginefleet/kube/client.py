@@ -1,5 +1,6 @@
 """The official client's configuration and transport, with plain JSON in place of its slow typed models."""
 
+import asyncio
 import os
 import re
 import time
@@ -22,9 +23,12 @@ from enginefleet.api.sockets import probing_socket
 R = TypeVar("R", bound=Resource)
 
 PAGE_SIZE = 200
+_REQUESTS_AT_ONCE = 48
 _TIMEOUT_SECONDS = 30
 _WATCH_SECONDS = 300
 _LOGIN_SECONDS = 60
+_MAX_EVENT_BYTES = 32 << 20
+"""An object has up to 3 MiB, and JSON may take six bytes for one."""
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -87,8 +91,11 @@ class Kube:
     def __init__(self, client: ApiClient, namespace: str) -> None:
         self._client = client
         self._connector = aiohttp.TCPConnector(
-            limit=64, ssl=client.rest_client.ssl_context, socket_factory=probing_socket
+            limit=0, ssl=client.rest_client.ssl_context, socket_factory=probing_socket
         )
+        self._turns = asyncio.Semaphore(
+            _REQUESTS_AT_ONCE
+        )  # Not the pool's limit, which watches would use up.
         # Trusting the environment costs a look for proxies and for ~/.netrc before each request, on a thread.
         client.configuration.client_session_kwargs = {
             "connector": self._connector,
@@ -136,7 +143,10 @@ class Kube:
         query: dict[str, str] | None = None,
         content_type: str = "application/json",
     ) -> Json:
-        async with self._open(method, path, body, content_type, query or {}, _TIMEOUT_SECONDS) as response:
+        async with (
+            self._turns,
+            self._open(method, path, body, content_type, query or {}, _TIMEOUT_SECONDS) as response,
+        ):
             return msgspec.json.decode(await response.read(), type=Json)
 
     async def get(self, path: str) -> Json | None:
@@ -150,6 +160,10 @@ class Kube:
     async def items(self, path: str, **query: str) -> list[Json]:
         found: list[Json] = (await self.request("GET", path, query=query))["items"]
         return found
+
+    async def version_of(self, path: str) -> str:
+        """The resource version from which a watch shows all later changes."""
+        return str((await self.request("GET", path, query={"limit": "1"}))["metadata"]["resourceVersion"])
 
     async def scan(self, path: str, take: Callable[[Json], None], **query: str) -> str:
         """A long list, a page at a time, which bounds the memory. Returns the list's resource version."""
@@ -225,7 +239,7 @@ class Kube:
     async def watch(self, path: str, **query: str) -> AsyncIterator[Json]:
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
         async with self._open("GET", path, None, "", query, _WATCH_SECONDS + _TIMEOUT_SECONDS) as response:
-            async for line in response.content:
+            while (line := await response.content.readline(max_line_length=_MAX_EVENT_BYTES)).endswith(b"\n"):
                 event = msgspec.json.decode(line, type=Json)
                 if event["type"] == "ERROR":
                     raise KubeError(event["object"]["code"], event["object"]["message"])

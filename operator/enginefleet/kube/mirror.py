@@ -1,8 +1,9 @@
-"""An up-to-date copy of some objects."""
+"""Keeping up with some objects: as a copy, or change by change."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NoReturn
 
 from enginefleet.api.base import Json
 from enginefleet.kube.client import Kube, KubeError
@@ -21,19 +22,45 @@ async def mirror(kube: Kube, path: str, on_change: Callable[[list[Json]], None],
         body["metadata"].pop("managedFields", None)  # They are half of an object.
         objects[body["metadata"]["uid"]] = body
 
+    async def begin() -> str:
+        objects.clear()
+        version = await kube.scan(path, keep, **selectors)
+        on_change(list(objects.values()))
+        return version
+
+    def hear(body: Json, kind: str) -> None:
+        if kind == "DELETED":
+            objects.pop(body["metadata"]["uid"], None)
+        else:
+            keep(body)
+        on_change(list(objects.values()))
+
+    await follow(kube, path, begin, hear, **selectors)
+
+
+async def follow(
+    kube: Kube,
+    path: str,
+    begin: Callable[[], Awaitable[str]],
+    hear: Callable[[Json, str], None],
+    **selectors: str,
+) -> NoReturn:
+    """`begin` gives the resource version to start from: at first, and again after each gap."""
     while True:
         try:
-            objects.clear()
-            version = await kube.scan(path, keep, **selectors)
-            on_change(list(objects.values()))
-            async for event in kube.watch(path, resourceVersion=version, **selectors):
-                if event["type"] == "BOOKMARK":
-                    continue
-                if event["type"] == "DELETED":
-                    objects.pop(event["object"]["metadata"]["uid"], None)
-                else:
-                    keep(event["object"])
-                on_change(list(objects.values()))
+            async for body, kind in changes_since(kube, path, await begin(), **selectors):
+                hear(body, kind)
         except KubeError as error:
             log.warning("watching %s: %s", path, error)
             await asyncio.sleep(1)
+
+
+async def changes_since(
+    kube: Kube, path: str, version: str, **selectors: str
+) -> AsyncIterator[tuple[Json, str]]:
+    """Each object with the kind of its change, until an error. The API server ends every watch in time."""
+    while True:
+        async for event in kube.watch(path, resourceVersion=version, **selectors):
+            version = event["object"]["metadata"]["resourceVersion"]
+            if event["type"] != "BOOKMARK":
+                yield event["object"], event["type"]
