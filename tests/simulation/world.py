@@ -128,6 +128,7 @@ class World:
         operator.register(handlers, SimpleNamespace(watching=SimpleNamespace(label_selectors=selectors)))
         for resource, handler in handlers.items():
             process.start(_watch(kube, resource, handler, selectors.get(resource)))
+        process.start(operator.follow_pods("default"))
         self.operators.append(SimpleNamespace(process=process, kube=kube, operator=operator))
         return process
 

@@ -1,6 +1,7 @@
 """Kubernetes Events for what happened to a resource."""
 
 import logging
+from collections.abc import Sequence
 
 from enginefleet.api.base import API_VERSION, Resource, Status
 from enginefleet.api.group import WeightGroup
@@ -8,6 +9,8 @@ from enginefleet.api.rollout import ModelRollout
 from enginefleet.kube.client import Kube, KubeError, now
 
 log = logging.getLogger(__name__)
+
+_MAX_NAMES = 12
 
 
 async def record(kube: Kube, about: Resource, reason: str, message: str, *, warning: bool = False) -> None:
@@ -34,6 +37,11 @@ async def record(kube: Kube, about: Resource, reason: str, message: str, *, warn
         await kube.create(event)
     except KubeError as error:
         log.warning("could not record the event: %s", error)
+
+
+async def record_pods(kube: Kube, fleet: Resource, made: Sequence[str]) -> None:
+    more = f" and {len(made) - _MAX_NAMES} more" if len(made) > _MAX_NAMES else ""
+    await record(kube, fleet, "PodCreated", f"Created {', '.join(made[:_MAX_NAMES])}{more}")
 
 
 async def record_change(kube: Kube, about: Resource, old: Status, new: Status) -> None:

@@ -25,7 +25,8 @@ _CREATES_AT_ONCE = 32
 
 async def change_pods(
     kube: Kube, roster: Roster, fleet: EngineFleet, images: Images, engines: PodPlan, store: PodPlan
-) -> Failure | None:
+) -> tuple[list[str], Failure | None]:
+    """Returns the names of the pods that it has made, and why it has not made the rest."""
     # Rendered a batch at a time: ten thousand at once would hold up every other fleet.
     pods = chain(
         (store_pod(fleet, images) for _ in store.create),
@@ -35,17 +36,19 @@ async def change_pods(
     await _delete(
         kube, roster, fleet, [each for each in engines.delete + store.delete if each[1] != OUTDATED]
     )
+    made: list[str] = []
     try:
         if outdated:
             await _try_out(kube, next(engine_pods(fleet, images, 0, "trial")))
             await _delete(kube, roster, fleet, outdated)
         while batch := list(islice(pods, _CREATES_AT_ONCE)):
-            await _create(kube, roster, fleet, batch)
+            await _create(roster, batch, made)
     except KubeError as error:
         # The message names the pod, whose random suffix would make every attempt a new status.
         failure = refusal(error)
-        return failure.replace(message=re.sub(r'(-engine[-\d]+-|-store-)\w{5}"', r'\1*"', failure.message))
-    return None
+        message = re.sub(r'(-engine[-\d]+-|-store-)\w{5}"', r'\1*"', failure.message)
+        return made, failure.replace(message=message)
+    return made, None
 
 
 async def _delete(
@@ -70,11 +73,10 @@ async def _try_out(kube: Kube, pod: Json) -> None:
             raise
 
 
-async def _create(kube: Kube, roster: Roster, fleet: EngineFleet, batch: list[Json]) -> None:
+async def _create(roster: Roster, batch: list[Json], names: list[str]) -> None:
     # All of a batch must have ended before the next pass counts pods, whatever failed.
     made = await asyncio.gather(*map(roster.create, batch), return_exceptions=True)
-    if names := [pod["metadata"]["name"] for pod in made if isinstance(pod, dict)]:
-        await events.record(kube, fleet, "PodCreated", f"Created {', '.join(names)}")
+    names += [pod["metadata"]["name"] for pod in made if isinstance(pod, dict)]
     if errors := [error for error in made if isinstance(error, BaseException)]:
         raise errors[0]
 

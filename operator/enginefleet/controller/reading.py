@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from enginefleet.api.base import Json, Resource, Status
@@ -22,12 +23,13 @@ def resync_seconds(fleets: int) -> float:
 
 
 @dataclass
-class Resources:
+class _Copy:
     fleet: EngineFleet | None
-    rollouts: list[ModelRollout]
-    groups: list[WeightGroup]
-    others: Sequence[EngineFleet] = ()
+    others: Sequence[EngineFleet]
     """The fleets that it is placed with."""
+    rollouts: list[ModelRollout] = field(default_factory=list)
+    groups: list[WeightGroup] = field(default_factory=list)
+    has_dependents: bool = False
 
 
 class Reading:
@@ -40,7 +42,7 @@ class Reading:
         self._kube = kube
         self._namespace = namespace
         self._name = name
-        self._copy: Resources | None = None
+        self._copy: _Copy | None = None
         self._expires = 0.0
         self._own_writes: deque[str] = deque(maxlen=32)
         self._heard: list[str] = []
@@ -60,24 +62,29 @@ class Reading:
                 return
         self._heard.append(meta["resourceVersion"])
 
-    async def read(self, seconds: float) -> Resources:
-        """A new copy is trusted for so many seconds."""
+    async def fleets(self, seconds: float) -> tuple[EngineFleet | None, Sequence[EngineFleet]]:
+        """The fleet, and those that it is placed with. A new copy is trusted for so many seconds."""
         heard, self._heard = self._heard, []
         if self._copy is None or time.monotonic() >= self._expires or set(heard).difference(self._own_writes):
-            kube, namespace, name = self._kube, self._namespace, self._name
+            read = partial(self._kube.read, EngineFleet, self._namespace)
             # Set first: an event that arrives during the reads must make the next pass read again.
             self._copy, self._expires = None, time.monotonic() + seconds
-            copy = Resources(
-                *await asyncio.gather(
-                    kube.read(EngineFleet, namespace, name),
-                    kube.of_fleet(ModelRollout, namespace, name),
-                    kube.of_fleet(WeightGroup, namespace, name),
-                )
+            fleet = await read(self._name)
+            names = [each for each in fleet.group if each != self._name] if fleet else []
+            self._copy = _Copy(fleet, list(filter(None, await asyncio.gather(*map(read, names)))))
+        return self._copy.fleet, self._copy.others
+
+    async def dependents(self) -> tuple[list[ModelRollout], list[WeightGroup]]:
+        """After `fleets`, and apart from it, since pods need not wait for these."""
+        copy = self._copy
+        assert copy
+        if not copy.has_dependents:
+            copy.rollouts, copy.groups = await asyncio.gather(
+                self._kube.of_fleet(ModelRollout, self._namespace, self._name),
+                self._kube.of_fleet(WeightGroup, self._namespace, self._name),
             )
-            names = [each for each in copy.fleet.group if each != name] if copy.fleet else []
-            others = await asyncio.gather(*(kube.read(EngineFleet, namespace, each) for each in names))
-            copy.others, self._copy = list(filter(None, others)), copy
-        return replace(self._copy, rollouts=list(self._copy.rollouts))
+            copy.has_dependents = True
+        return list(copy.rollouts), copy.groups
 
     async def write_status(self, resource: EngineFleet | ModelRollout | WeightGroup, status: Status) -> None:
         version = await self._kube.write_status(resource, status)

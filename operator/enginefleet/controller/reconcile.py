@@ -10,7 +10,7 @@ import aiohttp
 from enginefleet.api.agent import LEASE_SECONDS
 from enginefleet.api.base import Json, Status
 from enginefleet.api.errors import Failure
-from enginefleet.api.fleet import EngineFleet, Images
+from enginefleet.api.fleet import EngineFleet, FleetStatus, Images
 from enginefleet.api.group import WeightGroup
 from enginefleet.api.revision import Weights
 from enginefleet.api.rollout import ModelRollout
@@ -18,6 +18,7 @@ from enginefleet.controller import events
 from enginefleet.controller.children import Children, ensure_basis, ensure_gateway
 from enginefleet.controller.metrics import Standing
 from enginefleet.controller.observe import Observer
+from enginefleet.controller.pacing import Pace, Rush
 from enginefleet.controller.plan.engines import Engine
 from enginefleet.controller.plan.fleet import Observation, Plan, plan_fleet, plan_without_fleet
 from enginefleet.controller.plan.placement import plan_company
@@ -36,7 +37,7 @@ from enginefleet.transport.agents import AgentLinks
 
 _REFUSED_SECONDS = 5.0
 _QUICK_SECONDS = 1.0
-_GOAL_SECONDS = 0.001
+_HEADCOUNT = {"replicas", "ready_replicas", "engines", "conditions"}
 
 
 class Key(NamedTuple):
@@ -55,6 +56,7 @@ class Reconciler:
         key: Key,
         kube: Kube,
         roster: Roster,
+        rush: Rush,
         session: aiohttp.ClientSession,
         images: ImageSource,
         wake: Callable[[], None],
@@ -65,6 +67,8 @@ class Reconciler:
         self._key = key
         self._kube = kube
         self._roster = roster
+        self._rush = rush
+        rush.join(key)
         self._images = images
         self._lease = lease
         self._term = lease.term if lease else 0
@@ -75,7 +79,8 @@ class Reconciler:
         self._observer = Observer()
         self._told: Told = {}
         self._progress: tuple[object, float] = None, 0
-        self._sent: tuple[Weights | None, float] = None, 0
+        self._sent: Weights | None = None
+        self._goal_pace, self._status_pace = Pace(), Pace()
         self._publish = 0, 0.0
         self._fence: tuple[int, float] | None = None
 
@@ -96,14 +101,16 @@ class Reconciler:
             self.reading.discard()
             self.distrust_children()
             raise
+        finally:
+            self._rush.leave(self._key)
 
     async def _pass(self, resync: float) -> float | None:
-        seen = await self.reading.read(resync)
-        fleet, rollouts, groups = seen.fleet, seen.rollouts, seen.groups
+        fleet, others = await self.reading.fleets(resync)
         if fleet is None or fleet.metadata.deletion_timestamp:
             # Owner references let Kubernetes clean up, even while the operator is down.
             await self._agents.close()
             self.standing = Standing(*self._key)
+            rollouts, groups = await self.reading.dependents()
             dependents: list[ModelRollout | WeightGroup] = [*rollouts, *groups]
             await self._write([(each, plan_without_fleet(each, now())) for each in dependents])
             return resync if dependents else None
@@ -114,7 +121,7 @@ class Reconciler:
         engines = await self._observe(await self._roster.pods_of(fleet, resync), images)
         await self._outrank(engines)
         engines, self._told = with_falls(fleet.status.weights, engines, self._told)
-        company = plan_company(fleet, seen.others)
+        company = plan_company(fleet, others)
         # Another spec deserves a fresh start.
         restarts = Restarts(backoffs=fleet.status.backoffs if images == fleet.status.images else ())
         refused = None
@@ -124,10 +131,11 @@ class Reconciler:
                 fleet.spec, images.template, own, restarts.backoffs, company.unplaced, time.time()
             )
             refused = await self._scale(fleet, images, engines, restarts)
-            refused = refused or await ensure_pod_groups(self._kube, fleet, seen.others, own)
+            refused = refused or await ensure_pod_groups(self._kube, fleet, others, own)
         if checks_children:
             await self._ensure_gateway(fleet, images)  # After the pods, since engines take longer to start.
         refused = refused or self._children.refusal
+        rollouts, groups = await self.reading.dependents()
         plan = plan_fleet(
             Observation(
                 fleet,
@@ -145,7 +153,7 @@ class Reconciler:
             )
         )
         # A serial or an epoch is stored before any agent hears of it, so a crash cannot give one out twice.
-        await self._write([(fleet, plan.status)])
+        gathering = await self._store(fleet, plan.status)
         self.standing.note(fleet, plan)
         await self._write(plan.groups)
         pace = await self._send(plan, engines)
@@ -157,7 +165,7 @@ class Reconciler:
             else max(self._children_due - time.monotonic(), 0.01)
         )
         fence = self._time_fence(plan.status.weights)
-        return min(filter(None, [fence, pace, patience, restarts.wake, plan.wake, usual]))
+        return min(filter(None, [fence, gathering, pace, patience, restarts.wake, plan.wake, usual]))
 
     def _children_are_due(self, fleet: EngineFleet, images: Images, resync: float) -> bool:
         meta, status = fleet.metadata, fleet.status
@@ -198,14 +206,30 @@ class Reconciler:
         )
         if plan == store == PodPlan():
             return None
-        return await change_pods(self._kube, self._roster, fleet, images, plan, store)
+        made, refused = await change_pods(self._kube, self._roster, fleet, images, plan, store)
+        if not (refused or fleet.status.conditions):  # One that is not new may have a trainer waiting.
+            await self._rush.give_way(self._key)
+        if made:
+            await events.record_pods(self._kube, fleet, made)
+        return refused
+
+    async def _store(self, fleet: EngineFleet, status: FleetStatus) -> float:
+        """Returns the seconds for which the status is held back, if it only counts and places engines."""
+        if status == fleet.status:
+            return 0
+        news = {name for name, value in status if value != getattr(fleet.status, name)}
+        if news <= _HEADCOUNT and (wait := self._status_pace.left()):
+            return wait
+        await self._write([(fleet, status)])
+        self._status_pace.note(len(status.engines))
+        return 0
 
     async def _send(self, plan: Plan, engines: list[Engine]) -> float:
         """Returns the seconds for which goals are held back, if they are.
 
         Each engine that gets a version changes the routes of all others, so that news is sent at a pace.
         """
-        weights, (last, quiet_until) = plan.status.weights, self._sent
+        weights = plan.status.weights
         due = [
             (link, goal)
             for engine in engines
@@ -215,10 +239,11 @@ class Reconciler:
         ]
         if not due:
             return 0
-        if weights == last and (wait := quiet_until - time.monotonic()) > 0:
+        if weights == self._sent and (wait := self._goal_pace.left()):
             return wait
         await asyncio.gather(*(link.set_goal(goal.replace(term=self._term)) for link, goal in due))
-        self._sent = weights, time.monotonic() + len(due) * _GOAL_SECONDS
+        self._sent = weights
+        self._goal_pace.note(len(due))
         return 0
 
     async def _outrank(self, engines: list[Engine]) -> None:

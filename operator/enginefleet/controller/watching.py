@@ -1,7 +1,8 @@
 """A leader's work. kopf watches, and its events wake a fleet and say what is outdated.
 
 kopf's indices are not used, because they keep objects that were deleted during a gap in the watch. Nor are
-its change handlers and timers, which would write annotations and finalizers into users' resources.
+its change handlers and timers, which would write annotations and finalizers into users' resources. Pods
+have a plain watch: their events are the most by far, and through kopf they would take a third of the time.
 """
 
 import asyncio
@@ -20,20 +21,22 @@ from enginefleet.api.group import WeightGroup
 from enginefleet.api.names import MANAGED_BY
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller import metrics
+from enginefleet.controller.pacing import Rush
 from enginefleet.controller.queue import Queue
 from enginefleet.controller.reading import resync_seconds
 from enginefleet.controller.reconcile import Key, Reconciler
 from enginefleet.controller.render.images import ImageSource
 from enginefleet.controller.roster import Roster
-from enginefleet.kube.client import PAGE_SIZE, Kube
+from enginefleet.kube.client import PAGE_SIZE, PODS, Kube
 from enginefleet.kube.lease import Lease
+from enginefleet.kube.mirror import follow
 from enginefleet.transport import serving
 from enginefleet.transport.calls import new_session
-from enginefleet.transport.waiting import cancel
+from enginefleet.transport.waiting import cancel, race
 
 _RBAC = "rbac.authorization.k8s.io"
+_OURS = ",".join(map("=".join, MANAGED_BY.items()))
 _CHILDREN = (
-    ("", "v1", "pods"),
     ("", "v1", "secrets"),
     ("", "v1", "services"),
     ("", "v1", "serviceaccounts"),
@@ -57,6 +60,7 @@ class Operator:
         self._queue = Queue(self._reconcile)
         self._fleets: dict[Key, Reconciler] = {}
         self._rosters = dict[str, Roster]()
+        self._rush = Rush()
 
     def register(self, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
         kopf.on.event(GROUP, VERSION, EngineFleet.plural, registry=registry)(self._on_fleet)
@@ -64,7 +68,7 @@ class Operator:
             kopf.on.event(GROUP, VERSION, resource.plural, registry=registry)(self._on_dependent)
         for child in _CHILDREN:
             kopf.on.event(*child, registry=registry)(self._on_child)
-            settings.watching.label_selectors[child] = ",".join(map("=".join, MANAGED_BY.items()))
+            settings.watching.label_selectors[child] = _OURS
         kopf.on.login(registry=registry)(kopf.login_via_client)
 
     async def _on_fleet(self, *, event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
@@ -86,31 +90,48 @@ class Operator:
         self._queue.wake(key)
 
     async def _on_child(self, *, event: kopf.RawEvent, resource: kopf.Resource, **_: Any) -> None:
-        body = cast(Json, event["object"])
-        namespace, is_pod = body["metadata"]["namespace"], resource.plural == "pods"
-        if is_pod and (roster := self._rosters.get(namespace)):
-            roster.hear(body, is_gone=event["type"] == "DELETED")
-        for owner in () if _is_only_counted(resource, event) else body["metadata"].get("ownerReferences", ()):
-            key = Key(namespace, owner["name"])
-            # Anybody may name any owner. A fleet that exists is known from its own events.
-            if owner["kind"] == EngineFleet.__name__ and (reconciler := self._fleets.get(key)):
-                if not is_pod:
-                    reconciler.distrust_children()
-                self._mind_gap(key, event)
-                self._queue.wake(key)
+        for key in () if _is_only_counted(resource, event) else self._owners(cast(Json, event["object"])):
+            self._fleets[key].distrust_children()
+            self._mind_gap(key, event)
+            self._queue.wake(key)
 
     def _mind_gap(self, key: Key, event: kopf.RawEvent) -> None:
         """After a gap in a watch, kopf lists all objects again, in events without a type."""
         if event["type"] is None and (reconciler := self._fleets.get(key)):
             reconciler.reading.discard()
-            self._rosters[key.namespace].discard()
+
+    async def follow_pods(self, namespace: str) -> None:
+        """Of all namespaces, for ""."""
+        path = PODS.path(namespace)
+
+        async def begin() -> str:
+            version = await self._kube.version_of(path)
+            for key in self._fleets:
+                if namespace in ("", key.namespace):
+                    self._rosters[key.namespace].discard()
+                    self._queue.wake(key)
+            return version
+
+        await follow(self._kube, path, begin, self._on_pod, labelSelector=_OURS)
+
+    def _on_pod(self, body: Json, kind: str) -> None:
+        if roster := self._rosters.get(body["metadata"]["namespace"]):
+            roster.hear(body, is_gone=kind == "DELETED")
+        for key in self._owners(body):
+            self._queue.wake(key)
+
+    def _owners(self, body: Json) -> list[Key]:
+        """Anybody may name any owner. A fleet that exists is known from its own events."""
+        meta = body["metadata"]
+        owners = (each for each in meta.get("ownerReferences", ()) if each["kind"] == EngineFleet.__name__)
+        return [key for each in owners if (key := Key(meta["namespace"], each["name"])) in self._fleets]
 
     async def _reconcile(self, key: Key) -> float | None:
         if key not in self._fleets:
             roster = self._rosters.setdefault(key.namespace, Roster(self._kube, key.namespace))
             wake = partial(self._queue.wake, key)
             self._fleets[key] = Reconciler(
-                key, self._kube, roster, self._session, self._images, wake, self._lease
+                key, self._kube, roster, self._rush, self._session, self._images, wake, self._lease
             )
         with metrics.passing():
             pause = await self._fleets[key].run(resync_seconds(len(self._fleets)))
@@ -157,6 +178,7 @@ async def watch(images: ImageSource, namespaces: Sequence[str], lease: Lease | N
     settings.scanning.disabled = True  # It would need to list the cluster's namespaces and CRDs.
     settings.process.ultimate_exiting_timeout = None  # The process outlives kopf.
     settings.persistence.diffbase_storage = _NoDiffs()
+    settings.queueing.idle_timeout = 0.05  # For so long it keeps each object's last event in memory.
     settings.watching.chunk_size = PAGE_SIZE
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
@@ -176,7 +198,8 @@ async def watch(images: ImageSource, namespaces: Sequence[str], lease: Lease | N
         serving.heed_signals()  # kopf has taken them over.
         try:
             with metrics.leading(operator.standings):
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                ended = asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                await race(ended, *map(operator.follow_pods, namespaces))
         finally:
             await operator.close()
             await cancel(*tasks)

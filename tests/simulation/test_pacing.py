@@ -1,0 +1,72 @@
+"""What the operator does first when there is much to do, and what it puts off."""
+
+import asyncio
+
+from enginefleet.api.base import API_VERSION
+from enginefleet.controller.pacing import Rush
+from tests.simulation import ending
+from tests.simulation.story import serving
+from tests.simulation.world import FLEET, simulate
+
+
+def engine_pods(world):
+    return [name for name in world.api.objects["pods"] if "-engine-" in name]
+
+
+def test_fleets_that_arrive_together_all_get_their_pods_before_any_gets_a_gateway():
+    async def story(world):
+        await asyncio.sleep(1)
+        kinds = []
+        for own in (world.guarantees, world.nodes):  # They know of one fleet only.
+            world.api.listeners.remove(own._on_change)
+        world.api.listeners.append(lambda plural, *_: kinds.append(plural))
+        for name, replicas in (("small", 1), ("large", 200)):
+            metadata, spec = {"name": name, "namespace": "default"}, FLEET | {"replicas": replicas}
+            body = {"apiVersion": API_VERSION, "kind": "EngineFleet", "metadata": metadata, "spec": spec}
+            world.api.handle("POST", "/namespaces/default/enginefleets", body)
+        await asyncio.sleep(1)
+        return [each for each in kinds if each in ("pods", "deployments")]
+
+    assert simulate(0, story) == ["pods"] * 203 + ["deployments"] * 2
+
+
+def test_a_fleet_whose_pods_never_come_holds_the_others_up_for_ten_seconds():
+    async def story(world):
+        rush, began = Rush(), world.loop.time()
+        rush.join("stuck")
+        await rush.give_way("other")
+        return round(world.loop.time() - began)
+
+    assert simulate(0, story) == 10
+
+
+def test_a_large_fleet_counts_its_engines_in_few_writes(monkeypatch):
+    monkeypatch.setattr("enginefleet.controller.pacing._ENGINE_SECONDS", 0.25)  # So 4 are as 1,000.
+
+    async def story(world):
+        await serving(world, "delta", 4)
+        counts = []
+        world.api.listeners.append(
+            lambda plural, *_: plural == "enginefleets" and counts.append(world.loop.time())
+        )
+        for name in engine_pods(world):
+            world.api.remove("pods", name)
+            await asyncio.sleep(0.1)
+        await ending.rest(world)
+        assert world.fleet.status.ready_replicas == 4
+        return counts
+
+    times = simulate(0, story)
+    assert times[1] - times[0] >= 0.75
+
+
+def test_pods_that_all_went_during_a_gap_in_the_watch_are_replaced_when_it_ends():
+    async def story(world):
+        await serving(world, "delta", 2)
+        world.operators[0].kube.drop_events(1)
+        for name in list(world.api.objects["pods"]):
+            world.api.remove("pods", name)
+        await asyncio.sleep(3)
+        return engine_pods(world)
+
+    assert len(simulate(0, story)) == 2
