@@ -1,6 +1,7 @@
 import argparse
 import asyncio
 import json
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -14,15 +15,21 @@ from benchmarks.scale.site import Shape, Site
 from tests.support.models import Models
 
 ONE, MANY, SMALL = Shape(1, 1000), Shape(200, 5), Shape(1, 4)
-_PEERS = ("bare", "statefulSet", "statefulSetLifted")
+_PEERS = ("statefulSet", "statefulSetLifted")
 
 
 async def large(shape, model, folder, options):
     figures = Figures(shape)
     for peer in options.peers:
         figures.add({f"{peer}Seconds": await creating.by_peer(shape, peer)})
+    rounds = [
+        (await creating.by_peer(shape, "bare"), await creating.by_operator(shape))
+        for _ in range(options.rounds)
+    ]
+    bare, ours = map(statistics.median, zip(*rounds, strict=True))
+    figures.add({"rounds": rounds, "bareSeconds": bare, "seconds": ours})
     async with Site.running(shape) as site:
-        figures.add({"seconds": await creating.seconds_until_all_exist(site, shape, shape.manifests())})
+        await creating.seconds_until_all_exist(site, shape, shape.manifests())
         with site.kubelets(folder):
             await site.until_ready(shape)
             with Trainer.of(site.cluster, model) as trainer:
@@ -84,5 +91,6 @@ if __name__ == "__main__":
     parser, shapes = argparse.ArgumentParser(), list(map(str, (ONE, MANY, SMALL)))
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes, help="fleets x engines")
     parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS)
+    parser.add_argument("--rounds", type=int, default=5, help="of the bare client and the operator, in turns")
     parser.add_argument("--versions", type=int, default=10_000)
     uvloop.run(main(parser.parse_args()))

@@ -30,6 +30,11 @@ async def seconds_until_all_exist(site, shape, bodies):
     return round(moment - began, 2)
 
 
+async def by_operator(shape):
+    async with Site.running(shape) as site:
+        return await seconds_until_all_exist(site, shape, shape.manifests())
+
+
 async def by_peer(shape, peer):
     """On a cluster of its own, where the operator stands still."""
     fleets = list(map(_pods, shape.manifests()))
