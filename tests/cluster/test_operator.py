@@ -17,12 +17,15 @@ CHILDREN = "pods,deployments,services,secrets,roles,rolebindings,poddisruptionbu
 
 
 def writes(cluster):
-    """How many writes the API server has counted, to the kinds that the operator can write."""
-    kinds = "enginefleets|modelrollouts|weightgroups|pods|secrets|services|deployments|roles|rolebindings"
-    kinds += "|poddisruptionbudgets|ingresses"
-    # Not deletions of a whole kind, with which Kubernetes empties the namespaces of earlier tests.
-    verbs = 'verb="(?:POST|PUT|PATCH|APPLY)"|scope="resource".*verb="DELETE"'
-    pattern = rf'^apiserver_request_total{{.*resource="(?:{kinds})".*(?:{verbs}).*}} (\d+)'
+    """How many writes the API server has counted, of the sorts that the operator makes."""
+    children = "pods|secrets|services|deployments|roles|rolebindings|poddisruptionbudgets|ingresses"
+    # A child's status is Kubernetes' to write. It also deletes whole kinds, in earlier tests' namespaces.
+    sorts = (
+        'resource="(?:enginefleets|modelrollouts|weightgroups)".*verb="(?:PUT|PATCH|APPLY)"',
+        f'resource="(?:{children})".*subresource="",verb="(?:POST|PUT|PATCH|APPLY)"',
+        f'resource="(?:{children})",scope="resource".*verb="DELETE"',
+    )
+    pattern = rf"^apiserver_request_total{{.*(?:{'|'.join(sorts)}).*}} (\d+)"
     return sum(map(int, re.findall(pattern, cluster.kubectl("get", "--raw", "/metrics"), re.MULTILINE)))
 
 
@@ -191,7 +194,11 @@ async def test_open_watches_leave_room_for_requests(cluster):
     """An operator has one for each of its namespaces."""
     async with aclosing(await Kube.connect(cluster.home.kubeconfig)) as kube, AsyncExitStack() as stack:
         path = Kind("v1", "serviceaccounts").path(cluster.namespace)
+        version = await kube.version_of(path)
+        cluster.kubectl("create", "serviceaccount", "news")
         async with asyncio.timeout(60):
             for _ in range(110):
-                await anext(await stack.enter_async_context(aclosing(kube.watch(path, resourceVersion="0"))))
+                await anext(
+                    await stack.enter_async_context(aclosing(kube.watch(path, resourceVersion=version)))
+                )
             assert await kube.items(path)
