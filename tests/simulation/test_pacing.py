@@ -1,9 +1,16 @@
 """What the operator does first when there is much to do, and what it puts off."""
 
 import asyncio
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
 
 from enginefleet.api.base import API_VERSION
 from enginefleet.controller.pacing import Rush
+from enginefleet.kube.client import KubeError
+from enginefleet.kube.mirror import follow
+from enginefleet.transport.waiting import race
 from tests.simulation import ending
 from tests.simulation.story import serving
 from tests.simulation.world import FLEET, simulate
@@ -70,3 +77,40 @@ def test_pods_that_all_went_during_a_gap_in_the_watch_are_replaced_when_it_ends(
         return engine_pods(world)
 
     assert len(simulate(0, story)) == 2
+
+
+def test_a_fleet_that_went_with_its_pods_during_a_gap_gets_no_new_ones():
+    async def story(world):
+        await serving(world, "delta", 2)
+        world.api.listeners.remove(world.nodes._on_change)  # So that no agent's end wakes the operator.
+        world.operators[0].kube.drop_events(1)
+        for plural, objects in world.api.objects.items():
+            for name in list(objects):
+                world.api.remove(plural, name)
+        before = world.api.writes
+        await asyncio.sleep(5)
+        return world.api.writes - before
+
+    assert simulate(0, story) == 0
+
+
+@pytest.mark.parametrize("refusal", [KubeError(429, "too many requests"), None])
+def test_a_watch_that_is_refused_or_ends_at_once_is_begun_anew_ever_more_slowly(refusal):
+    async def watch(*_, **__):
+        await asyncio.sleep(0.001)
+        if refusal:
+            raise refusal
+        return
+        yield
+
+    async def story(world):
+        times = []
+
+        async def begin():
+            times.append(world.loop.time())
+            return "1"
+
+        await race(follow(SimpleNamespace(watch=watch), "/pods", begin, print), asyncio.sleep(30))
+        return [round(later - earlier) for earlier, later in pairwise(times)]
+
+    assert simulate(0, story) == [1, 2, 4, 8, 8]

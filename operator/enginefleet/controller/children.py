@@ -36,7 +36,8 @@ async def ensure_basis(kube: Kube, fleet: EngineFleet, images: Images, tokens: T
     """What has to be there before any pod. `tokens` are those known so far."""
     if not fleet.status.conditions:
         try:  # A new fleet has nothing yet, as a rule, and no write goes over what exists.
-            return await _ensure_basis(kube, _nothing, fleet, images, tokens)
+            if not (children := await _ensure_basis(kube, _nothing, fleet, images, tokens)).refusal:
+                return children
         except KubeError as error:
             if error.status != 409:
                 raise

@@ -25,7 +25,7 @@ _CREATES_AT_ONCE = 32
 
 async def change_pods(
     kube: Kube, roster: Roster, fleet: EngineFleet, images: Images, engines: PodPlan, store: PodPlan
-) -> tuple[list[str], Failure | None]:
+) -> tuple[list[str], KubeError | None]:
     """Returns the names of the pods that it has made, and why it has not made the rest."""
     # Rendered a batch at a time: ten thousand at once would hold up every other fleet.
     pods = chain(
@@ -44,11 +44,14 @@ async def change_pods(
         while batch := list(islice(pods, _CREATES_AT_ONCE)):
             await _create(roster, batch, made)
     except KubeError as error:
-        # The message names the pod, whose random suffix would make every attempt a new status.
-        failure = refusal(error)
-        message = re.sub(r'(-engine[-\d]+-|-store-)\w{5}"', r'\1*"', failure.message)
-        return made, failure.replace(message=message)
+        return made, error
     return made, None
+
+
+def pod_refusal(error: KubeError) -> Failure:
+    """The message names the pod, whose random suffix would make every attempt a new status."""
+    failure = refusal(error)
+    return failure.replace(message=re.sub(r'(-engine[-\d]+-|-store-)\w{5}"', r'\1*"', failure.message))
 
 
 async def _delete(

@@ -25,7 +25,7 @@ from enginefleet.controller.plan.placement import plan_company
 from enginefleet.controller.plan.pods import PodPlan, plan_engines, plan_store
 from enginefleet.controller.plan.restarts import Restarts, plan_restarts
 from enginefleet.controller.plan.spreading import Told, progress, with_falls
-from enginefleet.controller.pods import change_pods, ensure_pod_groups
+from enginefleet.controller.pods import change_pods, ensure_pod_groups, pod_refusal
 from enginefleet.controller.reading import Reading, resync_seconds
 from enginefleet.controller.render.engine import choose_images
 from enginefleet.controller.render.images import ImageSource
@@ -206,12 +206,13 @@ class Reconciler:
         )
         if plan == store == PodPlan():
             return None
-        made, refused = await change_pods(self._kube, self._roster, fleet, images, plan, store)
-        if not (refused or fleet.status.conditions):  # One that is not new may have a trainer waiting.
+        made, error = await change_pods(self._kube, self._roster, fleet, images, plan, store)
+        # A fleet that is not new may have a trainer waiting, and a gang's pods wait for their PodGroups.
+        if not (error or fleet.status.conditions or fleet.spec.placement.gang):
             await self._rush.give_way(self._key)
         if made:
             await events.record_pods(self._kube, fleet, made)
-        return refused
+        return pod_refusal(error) if error else None
 
     async def _store(self, fleet: EngineFleet, status: FleetStatus) -> float:
         """Returns the seconds for which the status is held back, if it only counts and places engines."""

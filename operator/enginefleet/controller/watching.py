@@ -106,8 +106,9 @@ class Operator:
 
         async def begin() -> str:
             version = await self._kube.version_of(path)
-            for key in self._fleets:
+            for key, reconciler in self._fleets.items():
                 if namespace in ("", key.namespace):
+                    reconciler.reading.discard()  # Or a fleet that went with its pods would get new ones.
                     self._rosters[key.namespace].discard()
                     self._queue.wake(key)
             return version

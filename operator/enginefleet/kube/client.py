@@ -143,11 +143,12 @@ class Kube:
         query: dict[str, str] | None = None,
         content_type: str = "application/json",
     ) -> Json:
-        async with (
-            self._turns,
-            self._open(method, path, body, content_type, query or {}, _TIMEOUT_SECONDS) as response,
-        ):
-            return msgspec.json.decode(await response.read(), type=Json)
+        opening = self._open(method, path, body, content_type, query or {}, _TIMEOUT_SECONDS)
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS), self._turns, opening as response:
+                return msgspec.json.decode(await response.read(), type=Json)
+        except TimeoutError:
+            raise KubeError(0, "no answer from the API server: timed out") from None
 
     async def get(self, path: str) -> Json | None:
         try:
@@ -271,7 +272,13 @@ class Kube:
 
     @asynccontextmanager
     async def _open(
-        self, method: str, path: str, body: object, content_type: str, query: dict[str, str], seconds: int
+        self,
+        method: str,
+        path: str,
+        body: object,
+        content_type: str,
+        query: dict[str, str],
+        seconds: int,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url, headers = await self._address(method, path, query)
         headers |= {"Accept": "application/json"} | ({"Content-Type": content_type} if body else {})

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NoReturn
 
@@ -9,6 +10,8 @@ from enginefleet.api.base import Json
 from enginefleet.kube.client import Kube, KubeError
 
 log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 8
 
 
 async def mirror(kube: Kube, path: str, on_change: Callable[[list[Json]], None], **selectors: str) -> None:
@@ -46,13 +49,20 @@ async def follow(
     **selectors: str,
 ) -> NoReturn:
     """`begin` gives the resource version to start from: at first, and again after each gap."""
+    pause = _FIRST_PAUSE_SECONDS
     while True:
+        began = time.monotonic()
         try:
-            async for body, kind in changes_since(kube, path, await begin(), **selectors):
+            version = await begin()
+            # Each beginning costs a list, which a server that refuses watches has no time for.
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            async for body, kind in changes_since(kube, path, version, **selectors):
                 hear(body, kind)
         except KubeError as error:
             log.warning("watching %s: %s", path, error)
-            await asyncio.sleep(1)
+        if time.monotonic() > began + _LONGEST_PAUSE_SECONDS:
+            pause = _FIRST_PAUSE_SECONDS
+        await asyncio.sleep(pause)
 
 
 async def changes_since(
@@ -60,7 +70,10 @@ async def changes_since(
 ) -> AsyncIterator[tuple[Json, str]]:
     """Each object with the kind of its change, until an error. The API server ends every watch in time."""
     while True:
+        first, began = version, time.monotonic()
         async for event in kube.watch(path, resourceVersion=version, **selectors):
             version = event["object"]["metadata"]["resourceVersion"]
             if event["type"] != "BOOKMARK":
                 yield event["object"], event["type"]
+        if version == first and time.monotonic() < began + 1:
+            raise KubeError(0, "the watch ended at once")
