@@ -1,5 +1,6 @@
 """The guarantees hold under random changes and faults, and under a crash at every step."""
 
+import asyncio
 import itertools
 import os
 import subprocess
@@ -16,6 +17,8 @@ from tests.simulation.seeds import run_seed, violation_of
 from tests.simulation.story import serving
 from tests.simulation.trainer import Trainer
 from tests.simulation.world import simulate
+
+_CANARY = {"type": "Canary", "canary": {"steps": [{"percent": 50, "pauseSeconds": 2}]}}
 
 
 def test_seeds():
@@ -116,3 +119,37 @@ def test_a_publish_outlasts_the_refusals_of_a_starting_api_server_but_not_of_a_p
         return await user.publish("good")
 
     assert type(simulate(0, story)) is (Published if passes else PublishRefusedError)
+
+
+@pytest.mark.parametrize("strategy", [{"type": "Rolling"}, _CANARY])
+def test_a_gradual_rollout_saves_a_fleet_that_has_lost_its_version_for_good(strategy):
+    async def story(world):
+        user = await serving(world, "checkpoint", 2)
+        user.declare("moving", {})
+        await ending.rest(world)
+        user.declare("good", strategy)
+        await _until_spreading(world)
+        faults.lose_all_pods(world, user)
+        await ending.rest(world)
+        return world.fleet.status.version
+
+    assert simulate(0, story) == 2
+
+
+def test_a_spreading_version_that_is_lost_for_good_stalls_its_rollout():
+    async def story(world):
+        user = await serving(world, "checkpoint", 2)
+        user.declare("moving", {"type": "Rolling"})
+        await _until_spreading(world)
+        faults.lose_all_pods(world, user)
+        await asyncio.sleep(30)
+        return world.fleet.status.ready_replicas, world.rollout.status.condition("Stalled")
+
+    serving_again, stalled = simulate(0, story)
+    assert (serving_again, stalled.status, stalled.reason) == (2, "True", "CorruptCheckpoint")
+
+
+async def _until_spreading(world):
+    async with asyncio.timeout(30):
+        while world.fleet.status.weights.phase != "Spreading":
+            await asyncio.sleep(0.005)

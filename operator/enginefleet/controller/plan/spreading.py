@@ -130,9 +130,16 @@ def _eligible(engines: Sequence[Engine], serial: int) -> list[Engine]:
     return [
         engine
         for engine in engines
-        if (engine.up or (engine.present and engine.agent.wanted == serial))
+        if (engine.up or (engine.present and engine.agent.wanted == serial) or _is_stranded(engine, serial))
         and not (engine.fell or engine.agent.setback_for(serial))
     ]
+
+
+def _is_stranded(engine: Engine, serial: int) -> bool:
+    """It has the new version, and cannot start with the old one, of which every copy may be lost."""
+    agent = engine.agent
+    has_only_new = agent.staged_for(serial) and not agent.staged_for(agent.wanted)
+    return bool(has_only_new and engine.present and not engine.is_store)
 
 
 def _arrived(engines: Sequence[Engine], serial: int) -> int:

@@ -202,14 +202,12 @@ def _complete(weights: Weights, target: Revision) -> Weights:
 
 def _obstacle(weights: Weights, engines: Sequence[Engine]) -> Failure | None:
     """Why nothing will change until somebody acts."""
-    if weights.target and weights.phase == "Staging":
-        target = weights.target
-        asked = (
-            _voters(engines, target)
-            if target.is_sent or holders(engines, target.digest)
-            else fetchers(engines, target.serial)
-        )
-        return common_failure(asked, target.serial)
+    if target := weights.abortable:
+        is_held = holders(engines, target.digest)
+        asked = _voters(engines, target) if target.is_sent or is_held else fetchers(engines, target.serial)
+        failure = common_failure(asked, target.serial)
+        if weights.phase == "Staging" or (failure and not is_held):
+            return failure
     revision, present = weights.committed, [e for e in engines if e.present and not e.is_store]
     if revision is None or not present or any(engine.agent.serves(revision.serial) for engine in present):
         return None
