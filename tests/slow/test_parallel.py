@@ -58,3 +58,9 @@ def test_swaps_on_two_ranks_of_one_pod_equal_a_load(home, models, engine, tmp_pa
     with Served.start(home, models, engine, replicas=1, bundle={"tensorParallel": 2}) as served:
         served.assert_serves(0)
         served.assert_swaps_equal_a_load(tmp_path, count=10)
+
+
+def test_data_parallel_copies_take_updates_while_they_serve(home, models):
+    """SGLang's data-parallel attention does not start on a CPU."""
+    with Served.start(home, models, "vllm", replicas=1, bundle={"dataParallel": 2}) as served:
+        takes_every_kind_of_update(served)

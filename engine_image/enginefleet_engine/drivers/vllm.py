@@ -97,6 +97,8 @@ class VllmDriver(Driver):
         }
         if config.bundle.device == "cpu":
             variables |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+            # With any value, copies of the model may share a NUMA node. With another, it would bind threads.
+            variables |= {"VLLM_CPU_SIM_MULTI_NUMA": "0"} if config.bundle.data_parallel > 1 else {}
             # Without this, a lone CPU worker gets a process of its own, which takes half a minute to start.
             variables |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} if config.shape.ranks == 1 else {}
         return variables
