@@ -153,3 +153,18 @@ async def _until_spreading(world):
     async with asyncio.timeout(30):
         while world.fleet.status.weights.phase != "Spreading":
             await asyncio.sleep(0.005)
+
+
+def test_an_engine_that_fetched_other_content_than_the_fleet_agreed_on_does_not_swap_that_in():
+    async def story(world):
+        user = await serving(world, "checkpoint", 2)
+        user.declare("moving", {})
+        fetcher = next(pod for pod in world.nodes.pods.values() if pod.host.startswith("engine-0"))
+        while not fetcher.agent.context.goal.stage:
+            await asyncio.sleep(0.001)
+        world.network.cut(world.operators[0].process.name, fetcher.host, 14)
+        await ending.rest(world)
+        return {pod.engine.weights for pod in world.nodes.pods.values()}, world.fleet.status.weights.active
+
+    held, active = simulate(0, story)
+    assert held == {active.digest}

@@ -202,7 +202,7 @@ class Staging:
                 if base := self._base():
                     if revision.origin != "fleet" and revision.source and job is not self.serve:
                         checkpoint.outline.check_follows(base.outline)
-                    needs_restart = await self.consumer.get_ready(base, checkpoint, revision)
+                    needs_restart = await self.consumer.get_ready(base, checkpoint, job.delivery.revision)
         job.setback = None
         job.staged = Staged(
             serial=revision.serial,

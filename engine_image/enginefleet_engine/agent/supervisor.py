@@ -90,7 +90,8 @@ class Supervisor:
         if differences := await self._restart_causes(base, checkpoint):
             log.info("a restart is needed for: %s", ", ".join(differences), extra=about(revision))
             return True
-        if swaps := self._swaps:
+        # The serial's label commits a staged swap, so none is staged until the serial is bound to a digest.
+        if (swaps := self._swaps) and revision.digest == checkpoint.digest:
             # Whatever goes wrong here is the engine's trouble and not the version's. The commit tries again.
             with suppress(errors.EngineFailedError, errors.WeightsDivergedError):
                 async with swaps.turn, self._watching_for_divergence(swaps):
