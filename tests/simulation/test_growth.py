@@ -8,6 +8,7 @@ from types import FunctionType, ModuleType
 
 import pytest
 
+from enginefleet.api.agent import AgentState
 from enginefleet.controller import reconcile
 from tests.simulation import ending
 from tests.simulation.story import serving
@@ -84,3 +85,9 @@ def test_a_steady_trainer_costs_five_writes_a_version_and_no_read_of_its_rollout
         return [method for method, path in calls if method != "GET" or "modelrollouts" in path]
 
     assert simulate(0, story) == ["PATCH", "PUT", "PUT", "PUT", "PUT"]
+
+
+def test_the_states_of_past_versions_leave_nothing_in_pydantics_cache():
+    """`held_bytes` cannot see into it."""
+    state = AgentState.model_validate_json('{"goal": "one of many"}')
+    assert AgentState.model_validate_json(state.model_dump_json()).goal is not state.goal

@@ -28,6 +28,7 @@ class Model(BaseModel):
         use_attribute_docstrings=True,
         protected_namespaces=(),
         defer_build=True,
+        cache_strings="keys",  # Or pydantic keeps 16,384 values, such as the digests of past versions.
     )
 
     def to_json(self) -> Json:
