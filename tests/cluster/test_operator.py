@@ -100,17 +100,34 @@ def test_a_converged_fleet_causes_no_writes_even_across_a_restart(cluster):
     cluster.kubectl("wait", "deployment/policy-gateway", "--for=condition=Available", "--timeout=60s")
     cluster.wait("fleet", "policy", "Reconciling", "Unschedulable")
 
-    def quiet():
+    def versions():
+        """A child's status is Kubernetes' to write."""
+        own = [each["metadata"]["resourceVersion"] for each in cluster.list("enginefleets,modelrollouts")]
+        return own, [
+            (each["metadata"]["uid"], each["metadata"].get("generation")) for each in cluster.list(CHILDREN)
+        ]
+
+    def is_quiet():
         before = writes(cluster)
         time.sleep(3)
-        return before == writes(cluster) and before
+        return before == writes(cluster)
 
-    before, logins = eventually(quiet), lambda: cluster.home.log("operator").read_text().count("has finished")
-    started = logins()
-    cluster.program("operator").kill()
-    eventually(lambda: logins() > started)
-    time.sleep(5)
-    assert writes(cluster) == before
+    def restarts_quietly():
+        before, logins = (
+            writes(cluster),
+            lambda: cluster.home.log("operator").read_text().count("has finished"),
+        )
+        started = logins()
+        cluster.program("operator").kill()
+        eventually(lambda: logins() > started)
+        time.sleep(5)
+        return writes(cluster) == before
+
+    eventually(is_quiet)
+    before = versions()
+    # The count is the whole cluster's, in which the namespace of the last test may still be going.
+    assert any(restarts_quietly() for _ in range(3))
+    assert versions() == before
 
 
 def test_deleted_and_altered_children_are_restored(cluster):
