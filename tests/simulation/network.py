@@ -94,7 +94,8 @@ class Network:
 
     def cut(self, one, other, seconds):
         """What is sent meanwhile arrives when the cut ends, as over TCP. `other` may be "*"."""
-        self._cuts[one, other] = self._cuts[other, one] = self._loop.time() + seconds
+        end = max(self._loop.time() + seconds, self._cuts.get((one, other), 0))
+        self._cuts[one, other] = self._cuts[other, one] = end
 
     def slow(self, name, seconds):
         """Each message to or from it may be up to so long on its way: stale answers, and late orders."""
