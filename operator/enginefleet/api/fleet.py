@@ -230,6 +230,11 @@ class EngineFleet(Resource):
     """What the operator last saw."""
 
     @property
+    def is_new(self) -> bool:
+        """The operator has written no status yet."""
+        return not self.status.conditions
+
+    @property
     def group(self) -> list[str]:
         """The names of all fleets that are placed together, this one's included."""
         return sorted({self.metadata.name, *self.spec.placement.group})

@@ -1,7 +1,6 @@
 """Keeping a fleet's tokens, gateway and Services in place."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from enginefleet.api.base import Json
@@ -15,8 +14,6 @@ from enginefleet.controller.tokens import Tokens, keep_tokens
 from enginefleet.kube.client import SECRETS, Kind, Kube, KubeError
 
 _LONG_LIST = 64
-
-_Get = Callable[[str], Awaitable[Json | None]]
 
 
 @dataclass(frozen=True)
@@ -34,33 +31,30 @@ class _RefusedError(Exception):
 
 async def ensure_basis(kube: Kube, fleet: EngineFleet, images: Images, tokens: Tokens) -> Children:
     """What has to be there before any pod. `tokens` are those known so far."""
-    if not fleet.status.conditions:
+    if fleet.is_new:
         try:  # A new fleet has nothing yet, as a rule, and no write goes over what exists.
-            if not (children := await _ensure_basis(kube, _nothing, fleet, images, tokens)).refusal:
+            if not (children := await _ensure_basis(kube, fleet, images, tokens, looks=False)).refusal:
                 return children
         except KubeError as error:
             if error.status != 409:
                 raise
-    return await _ensure_basis(kube, kube.get, fleet, images, tokens)
-
-
-async def _nothing(_path: str) -> None:
-    return None
+    return await _ensure_basis(kube, fleet, images, tokens, looks=True)
 
 
 async def _ensure_basis(
-    kube: Kube, get: _Get, fleet: EngineFleet, images: Images, tokens: Tokens
+    kube: Kube, fleet: EngineFleet, images: Images, tokens: Tokens, *, looks: bool
 ) -> Children:
     namespace, tls = fleet.metadata.namespace, fleet.spec.gateway.tls_secret
     try:
-        secret = await get(SECRETS.path(namespace, Names(fleet.metadata.name).tokens))
+        secret = await kube.get(SECRETS.path(namespace, Names(fleet.metadata.name).tokens)) if looks else None
         certificate = await kube.get(SECRETS.path(namespace, tls)) if tls else None
         _check_owned(fleet, secret)
         tokens = await keep_tokens(kube, fleet, secret, certificate, tokens)
         store_pod(fleet, images)  # Rendering finds the clashes, before any pod is given up for a new one.
         next(engine_pods(fleet, images, 0, "trial"))
         if fleet.spec.engine.type != "external":
-            await _ensure(kube, get, fleet, [engine_fence(fleet)])
+            fence = engine_fence(fleet)
+            await (_ensure(kube, fleet, [fence]) if looks else kube.apply_new(fence))
     except (_RefusedError, SpecClashError, KubeError) as error:
         return Children(tokens, refusal=_failure(error), pods_may_change=False)
     return Children(tokens)
@@ -75,7 +69,7 @@ async def ensure_gateway(kube: Kube, fleet: EngineFleet, images: Images, tokens:
         if external and (key := external.key_secret):
             await _check_keys(kube, fleet, key.name, "spec.engine.external.keySecret", key.key)
         await _drop_unwanted(kube, fleet, wanted)
-        found = await _ensure(kube, kube.get, fleet, wanted)
+        found = await _ensure(kube, fleet, wanted)
     except (_RefusedError, SpecClashError, KubeError) as error:
         return Children(tokens, refusal=_failure(error))
     return Children(tokens, any(map(_is_available, wanted, found)), tokens.failure)
@@ -125,10 +119,10 @@ async def _drop_unwanted(kube: Kube, fleet: EngineFleet, wanted: list[Json]) -> 
             await kube.delete(path, found["metadata"]["uid"])
 
 
-async def _ensure(kube: Kube, get: _Get, fleet: EngineFleet, wanted: list[Json]) -> list[Json | None]:
+async def _ensure(kube: Kube, fleet: EngineFleet, wanted: list[Json]) -> list[Json | None]:
     """Returns what was there before."""
     paths = (Kind.of_object(each).path(fleet.metadata.namespace, each["metadata"]["name"]) for each in wanted)
-    found = await asyncio.gather(*map(get, paths))
+    found = await asyncio.gather(*map(kube.get, paths))
     for each, actual in zip(wanted, found, strict=True):
         _check_owned(fleet, actual)
         await write(kube, each, actual)

@@ -208,7 +208,7 @@ class Reconciler:
             return None
         made, error = await change_pods(self._kube, self._roster, fleet, images, plan, store)
         # A fleet that is not new may have a trainer waiting, and a gang's pods wait for their PodGroups.
-        if not (error or fleet.status.conditions or fleet.spec.placement.gang):
+        if fleet.is_new and not (error or fleet.spec.placement.gang):
             await self._rush.give_way(self._key)
         if made:
             await events.record_pods(self._kube, fleet, made)

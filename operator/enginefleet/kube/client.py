@@ -93,9 +93,8 @@ class Kube:
         self._connector = aiohttp.TCPConnector(
             limit=0, ssl=client.rest_client.ssl_context, socket_factory=probing_socket
         )
-        self._turns = asyncio.Semaphore(
-            _REQUESTS_AT_ONCE
-        )  # Not the pool's limit, which watches would use up.
+        # Not the pool's limit, which watches would use up.
+        self._turns = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         # Trusting the environment costs a look for proxies and for ~/.netrc before each request, on a thread.
         client.configuration.client_session_kwargs = {
             "connector": self._connector,
@@ -143,12 +142,9 @@ class Kube:
         query: dict[str, str] | None = None,
         content_type: str = "application/json",
     ) -> Json:
-        opening = self._open(method, path, body, content_type, query or {}, _TIMEOUT_SECONDS)
-        try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS), self._turns, opening as response:
-                return msgspec.json.decode(await response.read(), type=Json)
-        except TimeoutError:
-            raise KubeError(0, "no answer from the API server: timed out") from None
+        opening = self._open(method, path, query or {}, body, content_type)
+        async with _expecting_answer(), asyncio.timeout(_TIMEOUT_SECONDS), self._turns, opening as response:
+            return msgspec.json.decode(await response.read(), type=Json)
 
     async def get(self, path: str) -> Json | None:
         try:
@@ -239,7 +235,7 @@ class Kube:
 
     async def watch(self, path: str, **query: str) -> AsyncIterator[Json]:
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
-        async with self._open("GET", path, None, "", query, _WATCH_SECONDS + _TIMEOUT_SECONDS) as response:
+        async with _expecting_answer(), self._open("GET", path, query) as response:
             while (line := await response.content.readline(max_line_length=_MAX_EVENT_BYTES)).endswith(b"\n"):
                 event = msgspec.json.decode(line, type=Json)
                 if event["type"] == "ERROR":
@@ -272,24 +268,23 @@ class Kube:
 
     @asynccontextmanager
     async def _open(
-        self,
-        method: str,
-        path: str,
-        body: object,
-        content_type: str,
-        query: dict[str, str],
-        seconds: int,
+        self, method: str, path: str, query: dict[str, str], body: object = None, content_type: str = ""
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url, headers = await self._address(method, path, query)
         headers |= {"Accept": "application/json"} | ({"Content-Type": content_type} if body else {})
-        try:
-            timeout = aiohttp.ClientTimeout(total=seconds)
-            answer = await self._client.call_api(method, url, headers, body, _request_timeout=timeout)
-            async with answer.response as response:
-                if response.status >= 300:
-                    is_status = response.content_type == "application/json"
-                    message = (await response.json())["message"] if is_status else await response.text()
-                    raise KubeError(response.status, message)
-                yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise KubeError(0, f"no answer from the API server: {str(error) or 'timed out'}") from error
+        timeout = aiohttp.ClientTimeout(total=_WATCH_SECONDS + _TIMEOUT_SECONDS)
+        answer = await self._client.call_api(method, url, headers, body, _request_timeout=timeout)
+        async with answer.response as response:
+            if response.status >= 300:
+                is_status = response.content_type == "application/json"
+                message = (await response.json())["message"] if is_status else await response.text()
+                raise KubeError(response.status, message)
+            yield response
+
+
+@asynccontextmanager
+async def _expecting_answer() -> AsyncIterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise KubeError(0, f"no answer from the API server: {str(error) or 'timed out'}") from error
