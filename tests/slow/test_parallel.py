@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.cluster import eventually, process_of
+from tests.support.models import MOE
 from tests.support.serving import ENGINES, START_SECONDS, Served
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -64,3 +65,16 @@ def test_data_parallel_copies_take_updates_while_they_serve(home, models):
     """SGLang's data-parallel attention does not start on a CPU."""
     with Served.start(home, models, "vllm", replicas=1, bundle={"dataParallel": 2}) as served:
         takes_every_kind_of_update(served)
+
+
+@pytest.mark.parametrize("whole_experts", [False, True], ids=["split experts", "whole experts"])
+def test_updates_do_not_deadlock_ranks_that_step_together(home, models, whole_experts, tmp_path):
+    """vLLM's ranks of a mixture of experts meet in each step, also when only one of them has a request."""
+    bundle = {"dataParallel": 2, "expertParallel": whole_experts}
+    with Served.start(home, models, "vllm", replicas=1, bundle=bundle, **MOE) as served:
+        served.step()
+        for threads in 1, 3:
+            with served.traffic(threads):
+                assert {served.step().commit.method for _ in range(10)} == {"Swap"}
+                assert served.step(share=1).commit.method == "Reload"
+        served.assert_swaps_equal_a_load(tmp_path, count=2)

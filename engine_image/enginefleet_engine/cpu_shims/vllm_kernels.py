@@ -3,7 +3,8 @@
 They cover causal decoder attention. Sliding windows, ALiBi, soft caps and speculative decoding are refused.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partialmethod
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch import Tensor
 
 def install() -> None:
     from vllm import _cpu_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers import utils
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts as Experts
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
 
@@ -35,6 +38,9 @@ def install() -> None:
     _cpu_ops.get_prompt_logprobs_token_ids_cpu = _next_prompt_tokens
     _cpu_ops.apply_logit_bias_cpu = _bias
     _cpu_ops.gumbel_sample_cpu = _sample
+    Experts.apply = partialmethod(_with_own_experts, Experts.apply)
+    CpuCommunicator.all_gatherv = _gather_rows
+    CpuCommunicator.reduce_scatterv = _sum_own_rows
 
 
 def _requests(slots: Tensor, starts: Tensor) -> Iterator[tuple[int, int, slice]]:
@@ -75,17 +81,39 @@ def _attend(*, query: Tensor, key_cache: Tensor, value_cache: Tensor, output: Te
         output[here] = attended[0].transpose(0, 1).reshape_as(output[here])
 
 
+def _with_own_experts(experts: Any, original: Callable[..., None], **step: Any) -> None:
+    """Under expert parallelism the map gives each expert's number on this rank, or -1."""
+    if step["expert_map"] is not None:
+        step["topk_ids"] = step["expert_map"][step["topk_ids"]]
+    original(experts, **step)
+
+
 def _mix_experts(out: Tensor, states: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> None:
     first_bias, second_bias, shares, chosen, unweighted, activation, _ = rest
     if first_bias is not None or second_bias is not None or unweighted or activation != "silu":
         raise NotImplementedError("on a CPU, only SiLU experts without bias are available")
     mixed = torch.zeros_like(out)
-    for expert in chosen.unique().tolist():
+    for expert in chosen[chosen >= 0].unique().tolist():
         rows, places = torch.where(chosen == expert)
         gate, up = (states[rows] @ gate_up[expert].T).chunk(2, -1)
         result = (torch.nn.functional.silu(gate) * up) @ down[expert].T
         mixed.index_add_(0, rows, result * shares[rows, places, None].to(result.dtype))
     out.copy_(mixed)
+
+
+def _gather_rows(ranks: Any, parts: list[Tensor], dim: int, sizes: list[int]) -> list[Tensor]:
+    """Data-parallel ranks show all their tokens to each other's experts."""
+    wholes = []
+    for part in parts:
+        whole = part.new_zeros(sum(sizes), *part.shape[1:])
+        whole.split(sizes, dim)[ranks.rank_in_group].copy_(part)
+        wholes.append(ranks.all_reduce(whole))
+    return wholes
+
+
+def _sum_own_rows(ranks: Any, whole: Tensor, dim: int, sizes: list[int]) -> Tensor:
+    own: Tensor = ranks.all_reduce(whole.clone()).split(sizes, dim)[ranks.rank_in_group]
+    return own
 
 
 def _gather_blocks(table: Tensor, out: Tensor, slots: Tensor, counts: Tensor, _rows: int) -> None:
