@@ -43,10 +43,13 @@ class Causes:
             "the kernel killed it for memory; see spec.bundle.memory" if oom_killed else None
         )
 
+    def exceptions(self) -> list[str]:
+        return list(self._exceptions)[:_SHOWN]
+
     def error(self, name: str, status: int) -> EngineFailedError:
         ended = f"{name} ended with status {status}"
         if status < 0:
             ended = f"{name} was ended by signal {-status} ({signal.strsignal(-status)})"
-        causes = list(self._exceptions)[:_SHOWN] + [hint for n, hint in _SIGNALS.items() if n == -status]
+        causes = self.exceptions() + [hint for n, hint in _SIGNALS.items() if n == -status]
         last = f"its last line was: {self._last}" if self._last and status >= 0 else "see the pod's log"
         return EngineFailedError(f"{ended}: {'; '.join(causes) or last}")

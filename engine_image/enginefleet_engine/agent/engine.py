@@ -101,7 +101,8 @@ class Engine:
                 heard = time.monotonic()
                 with suppress(EngineFailedError):
                     await self._tidy()
-        raise EngineFailedError(f"{self.driver.package} has not answered for {_SILENCE_SECONDS} s")
+        silence = f"{self.driver.package} has not answered for {_SILENCE_SECONDS} s"
+        raise EngineFailedError("; ".join([silence, *self._own.process.exceptions()]))
 
     async def _tidy(self) -> None:
         await self.take(steps.Keep(digests=tuple(self._own.store.checkpoints)))

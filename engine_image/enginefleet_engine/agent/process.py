@@ -38,6 +38,10 @@ class Process:
             await asyncio.wait_for(self._copy_output(), 0.1)  # Its last words may still be in the pipe.
         raise self._causes.error(self._name, await self._exited())
 
+    def exceptions(self) -> list[str]:
+        """The first that it has logged since it was last healthy."""
+        return self._causes.exceptions()
+
     def lack_of_memory(self) -> str | None:
         return self._causes.lack_of_memory(oom_killed=_oom_kills() > self._oom_kills)
 

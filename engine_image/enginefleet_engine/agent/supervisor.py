@@ -189,7 +189,10 @@ class Supervisor:
             await engine.started()
             assert self.loaded
             swaps = Swaps(engine)
-            await (swaps.prove(self.loaded) if self.config.swaps else swaps.note_reload())
+            # vLLM's server outlives its ranks for as long as a call to it is open.
+            await race(
+                engine.until_silent(), swaps.prove(self.loaded) if self.config.swaps else swaps.note_reload()
+            )
             await engine.driver.label(revision.stamp)
         self._gate.live = revision.stamp
         self.engine, self._swaps, self.setback, self._pause = engine, swaps, None, 1.0
