@@ -61,7 +61,9 @@ def same(first, second):
     return all(map(torch.equal, first.parameters(), second.parameters()))
 
 
-def test_a_swap_equals_a_reload_and_keeps_every_address(setting):
+@pytest.mark.parametrize("at_once", [1, 1 << 20])
+def test_a_swap_equals_a_reload_and_keeps_every_address(setting, at_once, monkeypatch):
+    monkeypatch.setattr("enginefleet_engine.plugin.swap._STAGED_AT_ONCE", at_once)
     model, swapper, edits, reloaded = setting
     addresses, untouched = [each.data_ptr() for each in model.parameters()], swapper.fingerprint(buffers=True)
     swapper.stage("2:1", edits)
@@ -82,6 +84,13 @@ def test_live_weights_that_are_not_the_base_are_noticed(setting):
         swapper.compare(edits)
     model.columns.data.zero_()
     with pytest.raises(WeightsDivergedError, match="live values of o"):
+        swapper.stage("2:1", edits)
+
+
+def test_the_tensor_that_differs_is_named_among_those_checked_with_it(setting):
+    model, swapper, edits, _ = setting
+    model.fused.data[32:].zero_()
+    with pytest.raises(WeightsDivergedError, match="live values of k"):
         swapper.stage("2:1", edits)
 
 

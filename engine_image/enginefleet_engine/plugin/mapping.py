@@ -7,8 +7,10 @@ says which part of a checkpoint tensor goes to which part of a fused or sharded 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,19 +30,24 @@ class Piece:
     memory: Tensor
     """The target's storage from its first element on, flat, as integers."""
 
+    @cached_property
+    def _span(self) -> Positions | None:
+        """Where it starts and ends in the checkpoint tensor, if it is one stretch there and in `memory`."""
+        is_stretch = self.source.is_contiguous() and self.target.is_contiguous()
+        return np.array([0, self.source.numel()]) + self.source.storage_offset() if is_stretch else None
+
     def locate(self, positions: Positions, *columns: Values) -> list[Tensor]:
         """Of some rising positions in the checkpoint tensor: where in `memory` those are that land here,
         and then each column's values for them, in the live type. All are on the device.
         """
-        source, target, device = self.source, self.target, self.memory.device
-        first = int(source.storage_offset())
-        if source.is_contiguous() and target.is_contiguous():
-            start, end = positions.searchsorted((first, first + source.numel()))
-            places, *values = (_onto(device, each[start:end]) for each in (positions, *columns))
+        source, target, first = self.source, self.target, int(self.source.storage_offset())
+        if self._span is not None:
+            start, end = positions.searchsorted(self._span).tolist()
+            places, *values = [self._onto(each[start:end]) for each in (positions, *columns)]
             places = places - first if first else places
         else:
-            inside, places = self._strided(_onto(device, positions) - first)
-            values = [_onto(device, each)[inside] for each in columns]
+            inside, places = self._strided(self._onto(positions) - first)
+            values = [self._onto(each)[inside] for each in columns]
         if source.dtype != target.dtype:
             values = [each.view(source.dtype).to(target.dtype).view(self.memory.dtype) for each in values]
         return [places, *values]
@@ -59,10 +66,9 @@ class Piece:
         inside &= rest == 0
         return inside, places[inside]
 
-
-def _onto(device: torch.device, array: Values) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device)
+    def _onto(self, array: Values) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if self.memory.is_cpu else tensor.to(self.memory.device)
 
 
 class _Recorder(TorchDispatchMode):

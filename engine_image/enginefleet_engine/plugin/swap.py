@@ -2,7 +2,8 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from threading import Event, Lock
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ _SLOWEST_RANK_SECONDS = 30
 _CONFIRMED_WRITES = 16
 _SLACK_BYTES = 1 << 20
 _HASHED_AT_ONCE = 1 << 24
+_STAGED_AT_ONCE = 1 << 20
 
 
 class _Write(NamedTuple):
@@ -36,7 +38,7 @@ class Swapper:
     """`commit` runs in the engine's loop. All else runs on other threads, and on a GPU in a side stream.
 
     Nearly every call into torch lets go of the interpreter lock and takes it back, which can make the
-    engine's loop wait. So staging leaves slicing to numpy, and makes as few calls as it can.
+    engine's loop wait. So staging leaves slicing to numpy, and handles many tensors in each call.
     """
 
     def __init__(self, model: Any, device: torch.device, *, enabled: bool) -> None:
@@ -67,16 +69,15 @@ class Swapper:
 
     def stage(self, label: str, edits: Edits) -> None:
         with self._aside():
-            self._staged = None
+            self._staged = self._committed = None  # Here, or the commit would have to free it.
             self._check_map()
-            writes, take = [], self._allocator()
-            for name, positions, *columns in edits.read():
-                for piece in self._pieces.get(name, ()):
-                    places, old, new = piece.locate(positions, *columns)
-                    # The cheap check of every update: what is about to be replaced is what the files say.
-                    _expect(name, piece.memory, places, old)
-                    index = self._index if piece.memory.numel() < 2**31 else torch.int64
-                    writes.append(_Write(name, piece.memory, take(places, index), take(new, new.dtype)))
+            writes, take = list[_Write](), self._allocator()
+            for batch in self._batches(edits):
+                names, memories, places, old, new = zip(*batch, strict=True)
+                # The cheap check of every update: what is about to be replaced is what the files say.
+                _expect(names, memories, places, old)
+                index = self._index if max(map(Tensor.numel, memories)) < 2**31 else torch.int64
+                writes += map(_Write, names, memories, take(places, index), take(new, new[0].dtype))
         self._written.clear()
         self._staged = label, writes
 
@@ -106,7 +107,7 @@ class Swapper:
                 raise WeightsDivergedError("the engine took the new version's label without its weights")
             writes = self._committed[1]
             for name, memory, places, values in random.sample(writes, min(len(writes), _CONFIRMED_WRITES)):
-                _expect(name, memory, places[::64].long(), values[::64])
+                _expect([name], [memory], [places[::64].long()], [values[::64]])
             return self._committed[2]
 
     def compare(self, expected: Edits) -> None:
@@ -115,7 +116,8 @@ class Swapper:
             self._check_map()
             for name, positions, _, new in expected.read():
                 for piece in self._pieces.get(name, ()):
-                    _expect(name, piece.memory, *piece.locate(positions, new))
+                    places, values = piece.locate(positions, new)
+                    _expect([name], [piece.memory], [places], [values])
 
     def fingerprint(self, *, buffers: bool) -> dict[str, str]:
         with self._aside():
@@ -137,24 +139,43 @@ class Swapper:
             self._pieces, self._committed = {}, None  # Or they would keep the old tensors' memory.
             raise CannotSwapError("the engine's own reload moves its tensors")
 
-    def _allocator(self) -> Callable[[Tensor, torch.dtype], Tensor]:
+    def _batches(self, edits: Edits) -> Iterator[list[tuple[str, Tensor, Tensor, Tensor, Tensor]]]:
+        """Names, memories, places, old values and new, of one type and a bounded size at a time."""
+        batches, size = defaultdict(list), 0
+        for name, positions, *columns in edits.read():
+            for piece in self._pieces.get(name, ()):
+                places, old, new = piece.locate(positions, *columns)
+                batches[new.dtype].append((name, piece.memory, places, old, new))
+                size += len(positions)
+            if size > _STAGED_AT_ONCE:
+                yield from batches.values()
+                batches, size = defaultdict(list), 0
+        yield from batches.values()
+
+    def _allocator(self) -> Callable[[Sequence[Tensor], torch.dtype], Sequence[Tensor]]:
         used, arenas = 0, {dtype: self._arena.view(dtype) for dtype in BITS.values()}
 
-        def take(source: Tensor, dtype: torch.dtype) -> Tensor:
+        def take(parts: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
             nonlocal used
-            start, end = used, used + source.numel() * dtype.itemsize
+            sizes = list(map(Tensor.numel, parts))
+            start, end = used, used + sum(sizes) * dtype.itemsize
             if end > self._arena.numel():
                 raise CannotSwapError(
                     f"the changes need more than a rank's reserve of {len(self._arena)} bytes"
                 )
             used = end + -end % _ALIGNMENT
-            return arenas[dtype][start // dtype.itemsize : end // dtype.itemsize].copy_(source)
+            room = arenas[dtype][start // dtype.itemsize : end // dtype.itemsize]
+            return torch.cat(list(parts), out=room).split_with_sizes(sizes)
 
         return take
 
 
-def _expect(name: str, memory: Tensor, places: Tensor, values: Tensor) -> None:
-    if not torch.equal(memory.gather(0, places), values):
+def _expect(
+    names: Sequence[str], memories: Sequence[Tensor], places: Sequence[Tensor], values: Sequence[Tensor]
+) -> None:
+    found = [memory.gather(0, each) for memory, each in zip(memories, places, strict=True)]
+    if not torch.equal(torch.cat(found), torch.cat(list(values))):
+        name = names[list(map(torch.equal, found, values)).index(False)]
         raise WeightsDivergedError(f"the live values of {name} are not those of the checkpoint")
 
 
