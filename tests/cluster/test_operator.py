@@ -10,22 +10,17 @@ import pytest
 from enginefleet import Fleet
 from enginefleet.api import errors
 from enginefleet.kube.client import Kind, Kube
-from tests.support.cluster import eventually, gpu_fleet, resource, uids
+from tests.support.cluster import Cluster, eventually, gpu_fleet, resource, started, uids
 from tests.support.serving import START_SECONDS
 
 CHILDREN = "pods,deployments,services,secrets,roles,rolebindings,poddisruptionbudgets"
+WRITES = "POST|PUT|PATCH|APPLY|DELETE"
 
 
 def writes(cluster):
     """How many writes the API server has counted, of the sorts that the operator makes."""
-    children = "pods|secrets|services|deployments|roles|rolebindings|poddisruptionbudgets|ingresses"
-    # A child's status is Kubernetes' to write. It also deletes whole kinds, in earlier tests' namespaces.
-    sorts = (
-        'resource="(?:enginefleets|modelrollouts|weightgroups)".*verb="(?:PUT|PATCH|APPLY)"',
-        f'resource="(?:{children})".*subresource="",verb="(?:POST|PUT|PATCH|APPLY)"',
-        f'resource="(?:{children})",scope="resource".*verb="DELETE"',
-    )
-    pattern = rf"^apiserver_request_total{{.*(?:{'|'.join(sorts)}).*}} (\d+)"
+    kinds = f"enginefleets|modelrollouts|weightgroups|ingresses|networkpolicies|{CHILDREN.replace(',', '|')}"
+    pattern = rf'^apiserver_request_total{{.*resource="(?:{kinds})".*verb="(?:{WRITES})".*}} (\d+)'
     return sum(map(int, re.findall(pattern, cluster.kubectl("get", "--raw", "/metrics"), re.MULTILINE)))
 
 
@@ -91,7 +86,15 @@ def test_a_pod_deleted_while_the_operator_is_blind_is_replaced(cluster):
     eventually(lambda: len(now := uids(cluster.engines())) == 2 and now & uids([lost, kept]) == uids([kept]))
 
 
-def test_a_converged_fleet_causes_no_writes_even_across_a_restart(cluster):
+@pytest.fixture
+def own_cluster():
+    """The API server counts writes for all namespaces together."""
+    with started() as home, Cluster.in_new_namespace(home) as cluster:
+        yield cluster
+
+
+def test_a_converged_fleet_causes_no_writes_even_across_a_restart(own_cluster):
+    cluster = own_cluster
     cluster.apply(
         gpu_fleet(replicas=2),
         resource("ModelRollout", "policy", fleet="policy", version=1, source="hf://a/c"),
@@ -100,34 +103,20 @@ def test_a_converged_fleet_causes_no_writes_even_across_a_restart(cluster):
     cluster.kubectl("wait", "deployment/policy-gateway", "--for=condition=Available", "--timeout=60s")
     cluster.wait("fleet", "policy", "Reconciling", "Unschedulable")
 
-    def versions():
-        """A child's status is Kubernetes' to write."""
-        own = [each["metadata"]["resourceVersion"] for each in cluster.list("enginefleets,modelrollouts")]
-        return own, [
-            (each["metadata"]["uid"], each["metadata"].get("generation")) for each in cluster.list(CHILDREN)
-        ]
-
-    def is_quiet():
-        before = writes(cluster)
+    def settled_count():
+        count = writes(cluster)
         time.sleep(3)
-        return before == writes(cluster)
+        return count == writes(cluster) and count
 
-    def restarts_quietly():
-        before, logins = (
-            writes(cluster),
-            lambda: cluster.home.log("operator").read_text().count("has finished"),
-        )
-        started = logins()
-        cluster.program("operator").kill()
-        eventually(lambda: logins() > started)
-        time.sleep(5)
-        return writes(cluster) == before
+    def logins():
+        return cluster.home.log("operator").read_text().count("has finished")
 
-    eventually(is_quiet)
-    before = versions()
-    # The count is the whole cluster's, in which the namespace of the last test may still be going.
-    assert any(restarts_quietly() for _ in range(3))
-    assert versions() == before
+    count, before = eventually(settled_count), logins()
+    assert count > 0
+    cluster.program("operator").kill()
+    eventually(lambda: logins() > before)
+    time.sleep(5)
+    assert writes(cluster) == count
 
 
 def test_deleted_and_altered_children_are_restored(cluster):
