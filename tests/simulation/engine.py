@@ -55,6 +55,8 @@ class Engine:
     async def until_silent(self):
         await asyncio.Future()
 
+    until_a_rank_ends = until_silent
+
     async def take(self, step):
         match step:
             case steps.Trace() if not self._world.can_swap:

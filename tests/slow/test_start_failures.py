@@ -1,6 +1,7 @@
 """Real engines that cannot start."""
 
 import time
+from pathlib import Path
 
 import pytest
 
@@ -33,15 +34,20 @@ def test_the_cause_is_in_the_condition(cluster, models, engine, argument, reason
     assert cause in cluster.kubectl("get", "fleet", "-o", "wide")
 
 
-def test_an_engine_that_hangs_while_swapping_is_proved_does_not_get_the_whole_time_to_start(cluster, models):
+def test_ranks_that_die_under_a_lingering_server_do_not_get_the_whole_time_to_start(cluster, models):
     cluster.apply(gpu_fleet(model={"source": models.source(0), "maxModelLen": 256}, bundle={"device": "cpu"}))
-    (pod,) = cluster.wait_for_engines(1)
-    staging = cluster.home.state / "pods" / pod["metadata"]["uid"] / "volumes" / "staging"
-    link = eventually(lambda: next(staging.glob("v1/scratch-*/model.safetensors"), None), START_SECONDS)
-    (engine,) = eventually(process_of(cluster.engines()[0]).children)
-    while link.exists():  # It goes once the engine answers, and the proof takes only a second.
+
+    def server():
+        running = [pod for pod in cluster.engines() if pod["status"]["phase"] == "Running"]
+        children = [child for pod in running for child in process_of(pod).children()]
+        return next((child for child in children if "serve" in child.cmdline()), None)
+
+    engine = eventually(server, START_SECONDS)
+    weights = Path(engine.cmdline()[engine.cmdline().index("serve") + 1], "model.safetensors")
+    while weights.exists():  # They go once the engine answers. Proving that it can swap takes a second.
         time.sleep(0.005)
     engine.suspend()
-    assert (
-        "vllm has not answered for 60 s" in cluster.wait("fleet", "policy", "Stalled", seconds=120)["message"]
-    )
+    time.sleep(5)  # By then the agent waits for the server.
+    for rank in engine.children(recursive=True):
+        rank.kill()
+    assert "worker 0 does not answer" in cluster.wait("fleet", "policy", "Stalled", seconds=60)["message"]

@@ -97,12 +97,25 @@ class Engine:
         heard = time.monotonic()
         while time.monotonic() - heard < _SILENCE_SECONDS:
             await asyncio.sleep(_CHECK_SECONDS)
-            if self._loading or await self._responds():
+            if self._loading:  # No tidying, which would forget what the engine has logged about the load.
+                heard = time.monotonic()
+            elif await self._responds():
                 heard = time.monotonic()
                 with suppress(EngineFailedError):
                     await self._tidy()
-        silence = f"{self.driver.package} has not answered for {_SILENCE_SECONDS} s"
-        raise EngineFailedError("; ".join([silence, *self._own.process.exceptions()]))
+        raise self._failure(f"{self.driver.package} has not answered for {_SILENCE_SECONDS} s")
+
+    async def until_a_rank_ends(self) -> NoReturn:
+        """vLLM's server outlives its ranks for as long as a call to it is open, and never answers that."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            try:
+                await self.order(Order())
+            except EngineFailedError as error:
+                raise self._failure(str(error)) from error
+
+    def _failure(self, symptom: str) -> EngineFailedError:
+        return EngineFailedError("; ".join([symptom, *self._own.process.exceptions()]))
 
     async def _tidy(self) -> None:
         await self.take(steps.Keep(digests=tuple(self._own.store.checkpoints)))

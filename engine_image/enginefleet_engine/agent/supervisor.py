@@ -185,15 +185,17 @@ class Supervisor:
         late = errors.EngineFailedError(
             f"the engine did not start in {seconds} s; see spec.sync.timeoutSeconds"
         )
+        swaps = Swaps(engine)
+
+        async def prepare() -> None:
+            assert self.loaded
+            await (swaps.prove(self.loaded) if self.config.swaps else swaps.note_reload())
+            await engine.driver.label(revision.stamp)
+
         async with deadline(seconds, lambda: late):
             await engine.started()
-            assert self.loaded
-            swaps = Swaps(engine)
-            # vLLM's server outlives its ranks for as long as a call to it is open.
-            await race(
-                engine.until_silent(), swaps.prove(self.loaded) if self.config.swaps else swaps.note_reload()
-            )
-            await engine.driver.label(revision.stamp)
+            # Silence is no fault yet: the first step may compile kernels for minutes.
+            await race(prepare(), engine.until_a_rank_ends())
         self._gate.live = revision.stamp
         self.engine, self._swaps, self.setback, self._pause = engine, swaps, None, 1.0
         self._has_started, self.failure = True, None

@@ -141,8 +141,10 @@ class Swaps:
         await driver.pause()
         try:
             await self._engine.load(digest)
-        finally:
-            await driver.resume()
+        except (DiskFullError, LoadFailedError, UnavailableError):
+            await driver.resume()  # Not when it has failed or is late, since it may then never answer.
+            raise
+        await driver.resume()
 
     async def _sample(self) -> Sample:
         prompt = _PROBE_REQUEST.prompt
