@@ -10,7 +10,9 @@ from enginefleet.api.errors import CannotSwapError, WeightsDivergedError
 from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet.weights.folder import WEIGHTS_FILE, read_file
 from enginefleet.weights.store import Draft
+from enginefleet_engine.plugin.orders import Order, Stage
 from enginefleet_engine.plugin.swap import Swapper
+from enginefleet_engine.plugin.worker import obey
 from tests.support.devices import DEVICES
 
 
@@ -78,6 +80,14 @@ def test_a_swap_equals_a_reload_and_keeps_every_address(setting, at_once, monkey
     swapper.compare(edits)
 
 
+def test_places_are_staged_as_a_gpu_takes_them(setting):
+    model, swapper, edits, reloaded = setting
+    swapper._index = torch.int32
+    swapper.stage("2:1", edits)
+    swapper.commit("2:1")
+    assert same(model, reloaded)
+
+
 def test_live_weights_that_are_not_the_base_are_noticed(setting):
     model, swapper, edits, _ = setting
     with pytest.raises(WeightsDivergedError):
@@ -89,9 +99,22 @@ def test_live_weights_that_are_not_the_base_are_noticed(setting):
 
 def test_the_tensor_that_differs_is_named_among_those_checked_with_it(setting):
     model, swapper, edits, _ = setting
-    model.fused.data[32:].zero_()
-    with pytest.raises(WeightsDivergedError, match="live values of k"):
+    model.fused.data[:32].zero_()
+    with pytest.raises(WeightsDivergedError, match="live values of q"):  # It comes after k.
         swapper.stage("2:1", edits)
+
+
+def test_a_device_that_runs_out_of_memory_while_staging_stays_as_it_was(setting, monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    _, swapper, edits, _ = setting
+    untouched = swapper.fingerprint(buffers=True)
+    monkeypatch.setattr(torch, "cat", full)
+    outcome = obey(Order(stage=Stage(label="2:1", edits=edits)), None, swapper, None)
+    assert isinstance(outcome.failure.to_error(), CannotSwapError)  # So the version is reloaded.
+    swapper.commit("2:1")
+    assert swapper.fingerprint(buffers=True) == untouched
 
 
 def test_what_cannot_be_swapped_is_said_so(setting, tmp_path):
