@@ -11,7 +11,9 @@ from pathlib import Path
 from aiohttp import web
 
 from enginefleet.api import names
+from enginefleet.api.agent import ExternalConfig
 from enginefleet.gateway.__main__ import application
+from enginefleet.gateway.external import External
 from enginefleet.gateway.inference import Inference
 from enginefleet.gateway.view import View
 from enginefleet.transport import serving
@@ -59,13 +61,14 @@ class FixedView(View):
 
 
 @asynccontextmanager
-async def gateway(folder, address, agents, **spec):
+async def gateway(folder, address, agents, provider=None, **spec):
     """Gives the view and the routes. The caller runs both."""
     tokens = serving.Tokens(folder)
     async with new_session() as session:
         view = FixedView(session, tokens, **spec)
         view.show(agents)
-        inference = Inference(view, None)
+        external = provider and External(ExternalConfig(url=provider, model="policy"), "policy", session)
+        inference = Inference(view, external)
         runner = web.AppRunner(
             application(view, tokens, inference),
             access_log=None,

@@ -97,7 +97,7 @@ class Channels:
         except FleetError as error:
             send(wire.Failed(call.number, **dict(error.to_failure())))
         except Exception as error:
-            log.exception("%s failed", call.path)
+            log.exception("%s failed", call.path, extra={"request_id": call.id})
             send(wire.Failed(call.number, FleetError.code(), f"the agent failed: {type(error).__name__}"))
         finally:
             gateway.tasks.pop(call.number, None)

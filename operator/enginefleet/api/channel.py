@@ -23,6 +23,8 @@ class Call(_Message):
     """The progress of all parts that other engines have sent for this request, joined."""
     has_streamed: bool = False
     """Whether the client has had events, so that the request cannot begin again."""
+    id: str = ""
+    """For the agent's log."""
 
 
 class Cancel(_Message):

@@ -172,9 +172,8 @@ class Dispatch:
         job.number, job.since = next(self._numbers), self._ticks
         engine.jobs[job.number] = job
         demands = self._view.floor, job.min_version, job.version
-        engine.send(
-            wire.Call(job.number, job.path, job.body, *demands, bytes(job.progress), job.has_streamed)
-        )
+        so_far = bytes(job.progress), job.has_streamed
+        engine.send(wire.Call(job.number, job.path, job.body, *demands, *so_far, job.id))
 
     async def _receive(self, connection: _Connection, messages: list[wire.ToGateway]) -> None:
         jobs = connection.jobs

@@ -1,6 +1,7 @@
 """The OpenAI routes of a fleet that has no engines, and stands in front of somebody else's."""
 
 import os
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import aiohttp
@@ -20,15 +21,18 @@ class External:
         self._name = name
         self._session = session
 
-    async def forward(self, request: web.Request) -> web.StreamResponse:
-        if request.path not in OPENAI_PATHS:
+    async def forward(
+        self, path: str, asked: bytes, write: Callable[[bytes], Awaitable[None]]
+    ) -> bytes | web.Response:
+        """Returns the answer, or the provider's refusal. A stream's events go to `write`."""
+        if path not in OPENAI_PATHS:
             raise errors.InvalidRequestError(
                 "an external model gives no token ids; use /v1/completions or /v1/chat/completions"
             )
-        body = serving.decode_openai(await request.read(), [self._name]) | {"model": self._config.model}
+        body = serving.decode_openai(asked, [self._name]) | {"model": self._config.model}
         key = Path(file).read_text("utf-8-sig").strip() if (file := os.environ.get(EXTERNAL_KEY_ENV)) else ""
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        url = self._config.url.rstrip("/") + request.path.removeprefix("/v1")
+        url = self._config.url.rstrip("/") + path.removeprefix("/v1")
         try:
             async with self._session.post(
                 url, data=msgspec.json.encode(body), headers=headers, allow_redirects=False
@@ -39,7 +43,10 @@ class External:
                         f"{url} answered {upstream.status}; check spec.engine.external.keySecret"
                     )
                 if upstream.status < 300:
-                    return await serving.relay(request, upstream)
+                    if upstream.content_type == serving.EVENT_STREAM:
+                        async for events in serving.events_of(upstream):
+                            await write(events)
+                    return await upstream.read()
                 if upstream.status < 400 or upstream.content_type != "application/json":
                     raise errors.EngineFailedError(
                         f"{url} answered {upstream.status}; check spec.model.source"

@@ -53,6 +53,7 @@ class Inference:
         self._readers = Readers()
         self._ids = map(f"{secrets.token_hex(6)}-{{:x}}".format, itertools.count())
         self.bodies = Bodies(lambda: len(self.dispatch.scheduler.engines))
+        self._aborts = Bodies(lambda: 0)  # Apart, since an abort is how a full gateway gets room.
 
     async def run(self) -> None:
         await race(self.dispatch.run(), self._readers.run())
@@ -87,7 +88,8 @@ class Inference:
         return serving.reply(scheduling.Pending(**counts, tags=tags, engines=engines, weights=weights))
 
     async def _abort(self, request: web.Request) -> web.Response:
-        self.dispatch.abort((await serving.parse(request, scheduling.AbortRequest)).ids, elsewhere=True)
+        asked = serving.decode(await self._aborts.read(request), scheduling.AbortRequest)
+        self.dispatch.abort(asked.ids, elsewhere=True)
         return web.Response(status=204)
 
     async def _models(self, _: web.Request) -> web.Response:
@@ -110,8 +112,16 @@ class Inference:
         assert self._external
         seconds = intake.timeout(request.headers)
         message = f"the external model did not finish within {seconds:g} s"
-        async with deadline(seconds, lambda: errors.DeadlineExceededError(message)):
-            return await self._external.forward(request)
+        body, stream = await self.bodies.read(request), _Stream(request, self._readers)
+        self.bodies.hold(body)
+        try:
+            async with deadline(seconds, lambda: errors.DeadlineExceededError(message)):
+                result = await self._external.forward(request.path, body, stream.write)
+        finally:
+            self.bodies.release(body)
+        if stream.response is not None:
+            return stream.response
+        return await self.bodies.reply(request, result, {}) if isinstance(result, bytes) else result
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         given, loop = request.headers, asyncio.get_running_loop()

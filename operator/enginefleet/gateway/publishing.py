@@ -76,7 +76,7 @@ class Publishing:
                     async with link.peer.open(
                         "GET", path, params={"dtype": dtype}, timeout=TRANSFER
                     ) as upstream:
-                        return await serving.relay(request, upstream)
+                        return web.Response(body=await upstream.read(), content_type=upstream.content_type)
             if setback := state.setback_for(agent.TEMPLATE_SERIAL):
                 cause = setback.failure.message
         raise errors.UnavailableError(f"an engine that holds the model ({cause})")

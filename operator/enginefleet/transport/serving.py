@@ -174,15 +174,6 @@ async def events_of(upstream: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
             yield events + separator
 
 
-async def relay(request: web.Request, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
-    if upstream.content_type != EVENT_STREAM:
-        return web.Response(body=await upstream.read(), content_type=upstream.content_type)
-    stream = await begin_stream(request)
-    async for events in events_of(upstream):
-        await stream.write(events)
-    return stream
-
-
 @asynccontextmanager
 async def listening(
     app: web.Application, port: int, *, grace_seconds: float, host: str | None = None

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from enginefleet.api import errors, scheduling
-from enginefleet.api.names import GATEWAY_PORT
+from enginefleet.api.names import AGENT_PORT, GATEWAY_PORT
 from enginefleet.api.revision import Stamp
 from enginefleet.gateway import bodies, readers
 from enginefleet.transport import serving
@@ -250,6 +250,47 @@ async def test_bodies_are_bounded_singly_and_together(fleet, monkeypatch):
     assert await refusal(door.post(prompt="x" * 600_000)) == (429, "Overloaded")
     await door.abort("A")
     assert not (await door.begin("B", prompt="x" * 600_000)).done()
+
+
+async def test_aborts_have_a_bound_of_their_own(fleet, monkeypatch):
+    (door,) = await fleet(0)
+    monkeypatch.setattr(bodies, "HELD_BYTES", 1 << 20)
+    too_many = door.session.post(door.url + scheduling.ABORT_PATH, json={"ids": ["A"] * 300_000})
+    assert await refusal(too_many) == (429, "Overloaded")
+    waiting = await door.begin("A", prompt="x" * 600_000)
+    monkeypatch.setattr(bodies, "HELD_BYTES", 1000)
+    await door.abort("A")
+    assert await refusal(waiting) == (410, "GenerationAborted")
+
+
+async def test_an_external_fleet_has_the_same_bounds(tmp_path, monkeypatch):
+    monkeypatch.setattr(bodies, "HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(readers, "STALL_SECONDS", 0.5)
+    subnet = new_subnet()
+    async with AsyncExitStack() as stack:
+        provider = Simulated(f"{subnet}.10", Costs(step=2e-6))
+        await stack.enter_async_context(provider.listening())
+        url = f"http://{provider.address}:{AGENT_PORT}/v1"
+        view, inference = await stack.enter_async_context(
+            gateway(write_tokens(tmp_path), f"{subnet}.1", [], url)
+        )
+        stack.push_async_callback(cancel, asyncio.create_task(inference.run()))
+        session = await stack.enter_async_context(
+            aiohttp.ClientSession(headers={"Authorization": f"Bearer {TOKEN}"})
+        )
+        door = Door(f"{subnet}.1", view, inference, session)
+        stalled = await door.post("A", 10**9, stream=True, prompt="x" * 600_000)
+        assert await refusal(door.post(prompt="x" * 600_000)) == (429, "Overloaded")
+        await until(lambda: not provider.running and not door.bodies.held)
+        with pytest.raises(aiohttp.ClientError):
+            await stalled.read()
+
+
+async def test_an_agent_logs_its_own_fault_with_the_id_of_the_request(fleet, caplog):
+    door, engine = await fleet()
+    engine.error = KeyError()
+    assert (await door.post("A")).status == 500
+    assert [each.request_id for each in caplog.records if each.exc_info] == ["A"]
 
 
 async def test_a_reader_that_stalls_is_cut_off_and_holds_no_other_up(fleet, monkeypatch):
