@@ -1,5 +1,6 @@
 """Guarantees 3 and 4: each call ends in time, with its whole answer or with an error that has its excuse."""
 
+import re
 from math import inf
 
 from benchmarks.chaos.journal import Period, Request
@@ -8,7 +9,8 @@ GRACE_SECONDS = 30
 """Past a deadline: the client's own 5 s, and the longest that a gateway or the trainer is held up."""
 _RECOVERY_SECONDS = 90
 """A call is stuck if later ones were answered this long before it gave up."""
-_ENGINE_FAULTS = ("engine", "agent")
+_LOSES_AN_ENGINE = re.compile(r"(kill|freeze|isolate) (engine|agent)|cut gateway agent|vanish .*")
+_KEEPS_FROM_ENGINES = re.compile(rf"{_LOSES_AN_ENGINE.pattern}|.*(gateway|clients|operator agent).*")
 
 
 def wrong_endings(journal):
@@ -34,9 +36,9 @@ def excuse(call, journal):
             return "the trainer rewound"
         case "Disconnected" if "kill gateway" in met:
             return "the gateway was killed under a client that does not retry"
-        case "EngineFailed" if sum(any(word in kind for word in _ENGINE_FAULTS) for kind in met) >= 3:
+        case "EngineFailed" if len(list(filter(_LOSES_AN_ENGINE.fullmatch, met))) >= 3:
             return "it lost three engines"
-        case "Unavailable" | "DeadlineExceeded" if met and _waited_in_vain(call, journal):
+        case "Unavailable" | "DeadlineExceeded" if _waited_in_vain(call, met, journal):
             return "its deadline passed in an outage"
     return None
 
@@ -49,8 +51,12 @@ def _rewinds(publishes):
             yield Period(began=publish.began, ended=next(ends, inf))
 
 
-def _waited_in_vain(call, journal):
-    return call.ended - call.began >= call.seconds - 1 and not any(
+def _waited_in_vain(call, met, journal):
+    if not met or call.ended - call.began < call.seconds - 1:
+        return False
+    if call.seconds <= _RECOVERY_SECONDS:  # Too short for later calls to tell.
+        return any(map(_KEEPS_FROM_ENGINES.fullmatch, met))
+    return not any(
         not other.error and call.began < other.began and other.ended < call.ended - _RECOVERY_SECONDS
         for other in journal.requests
     )

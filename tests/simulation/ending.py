@@ -126,14 +126,24 @@ def _is_excused(world, user):
     }
     held = {digest for pod in world.nodes.pods.values() for digest in pod.disk.checkpoints}
     held |= {digest for each in user.trainers if each.process.alive for digest in each.snapshots}
-    out_of_reach = any(
-        not is_sound(each.source)
-        if each.source
-        else each.digest not in held or kind_of(each.digest) != "good"
-        for each in filter(None, [weights.active, weights.target])
-    )
+
+    def is_out_of_reach(version):
+        if version.source:
+            return not is_sound(version.source)
+        digest = version.published.digest
+        return digest not in held or kind_of(digest) != "good"
+
+    out_of_reach = any(map(is_out_of_reach, filter(None, [weights.active, weights.target])))
+    # A canary cannot tell whether it was the version that killed its engine.
+    causes = [
+        "Aborted",
+        "ProgressDeadlineExceeded",
+        *["EngineFailed"] * bool(world.guarantees.engines_killed),
+    ]
+    rejected = weights.rejected
+    given_up = rejected and (is_out_of_reach(rejected.intent) or rejected.failure.reason in causes)
     return (
-        ("Stalled" in said and (out_of_reach or weights.rejected or fleet.spec.engine.args))
+        ("Stalled" in said and (out_of_reach or given_up or fleet.spec.engine.args))
         or ("Paused" in said and weights.spread and not weights.spread.paused_until)
         or (not fleet.spec.replicas and said - {"Ready"})
         # It waits for its trainer, which may come back.

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from enginefleet.api.errors import GenerationAbortedError
+from enginefleet.api.errors import EngineFailedError, GenerationAbortedError
 from tests.simulation.checkpoints import short
 
 WRONG_WEIGHTS = "1, no wrong weights"
@@ -42,10 +42,11 @@ class Guarantees:
         if not isinstance(cause, GenerationAbortedError):
             self._world.fail(LOST_REQUEST, f"{pod.host} had no fault, and ended a request: {cause}")
 
-    def on_reply(self, result):
+    def on_reply(self, result, killed_before):
         # The gateway gives up a request that three engines have died under, in case it is what kills them.
+        given_up = isinstance(result, EngineFailedError) and self.engines_killed - killed_before >= 3
         aborted = isinstance(result, GenerationAbortedError) and self.may_abort
-        if not (isinstance(result, bytes) or aborted or self.engines_killed >= 3):
+        if not (isinstance(result, bytes) or aborted or given_up):
             self._world.fail(LOST_REQUEST, f"a request ended in {result!r}")
 
     def on_published(self, served, version, digest):

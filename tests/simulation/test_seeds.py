@@ -22,7 +22,7 @@ _CANARY = {"type": "Canary", "canary": {"steps": [{"percent": 50, "pauseSeconds"
 
 
 def test_seeds():
-    for seed in range(60):
+    for seed in range(200):
         if violation := violation_of(seed):
             pytest.fail(violation, pytrace=False)
 
@@ -34,16 +34,23 @@ def test_a_seed_gives_the_same_run_in_another_process():
 
 
 @pytest.mark.parametrize(
-    "method", ["nccl", *(pytest.param(m, marks=pytest.mark.slow) for m in ["delta", "restart"])]
+    ("method", "strategy"),
+    [
+        ("nccl", None),
+        pytest.param("delta", None, marks=pytest.mark.slow),
+        pytest.param("restart", {}, marks=pytest.mark.slow),
+        pytest.param("checkpoint", {"type": "Rolling"}, marks=pytest.mark.slow),
+        pytest.param("checkpoint", _CANARY, marks=pytest.mark.slow),
+    ],
 )
-def test_a_crash_before_or_after_any_write_or_goal_leads_to_the_same_end(method):
+def test_a_crash_before_or_after_any_write_or_goal_leads_to_the_same_end(method, strategy):
     async def story(world, crash_at):
         world.crash_at = crash_at
         user = await serving(world, method, 1 if method == "nccl" else 2)
-        if method == "restart":
-            user.declare("good", {})
-        else:
+        if strategy is None:
             await user.publish("good")
+        else:
+            user.declare("good", strategy)
         await ending.rest(world)
         weights = world.fleet.status.weights
         return world.effects, (weights.serial, weights.active.digest, ending.objects(world))

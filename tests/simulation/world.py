@@ -158,7 +158,8 @@ class World:
             body = b"%d" % self.guarantees.completed.get(gateway.fleet, 0)
             fields = {"path": GENERATE_PATH, "body": body, "has_adapter": False, "write": None, "asked": 1}
             job = Job(f"request-{next(self._numbers)}", result=self.loop.create_future(), **fields)
-            job.result.add_done_callback(lambda done: self.guarantees.on_reply(done.result()))
+            killed = self.guarantees.engines_killed
+            job.result.add_done_callback(lambda done: self.guarantees.on_reply(done.result(), killed))
             gateway.dispatch.scheduler.add(job)
 
     def _on_effect(self, process, moment):

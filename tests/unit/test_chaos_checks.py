@@ -116,5 +116,19 @@ def test_an_error_needs_its_excuse_and_no_call_may_hang(steps):
     assert "deadline" in complaints(steps, request(ended=400))
 
 
+@pytest.mark.parametrize(
+    ("error", "kind", "is_excused"),
+    [
+        ("EngineFailed", "kill engine", True),
+        ("EngineFailed", "cut operator agent", False),
+        ("DeadlineExceeded", "freeze gateway", True),
+        ("DeadlineExceeded", "kill store", False),
+    ],
+)
+def test_only_faults_that_can_cause_an_error_excuse_it(steps, error, kind, is_excused):
+    faults = [Fault(began=21, ended=30, kind=kind, target="")] * 3
+    assert (complaints(steps, request(error=error, ended=31, seconds=10), faults=faults) == "") == is_excused
+
+
 def test_a_run_in_which_nothing_was_served_fails():
     assert "too few stream replies: 0 of 150" in shortfalls(figures_of(Journal(KILLS, PUBLISHES)), 1200)
