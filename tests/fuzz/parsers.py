@@ -95,15 +95,17 @@ def upload(chance, folder):
 
 
 def source(chance, folder):
-    """Only the path is damaged. Every address is that of a double on this machine."""
+    """No bucket's name is damaged, since it may become a host's. Every address is that of a local double."""
     (saved := folder / "saved").mkdir()
     _save(saved)
-    start = chance.choice([f"file://{folder}/s", "pvc://claim/s", "s3://runs/s", "gs://runs/s"])
+    paths = [(start, b"aved/./") for start in (f"file://{folder}/s", "s3://runs/s", "gs://runs/s")]
+    start, rest = chance.choice([*paths, ("pvc://", b"claim/saved/./"), ("hf://", b"org/model@refs/pr/1")])
     # The API server refuses control characters, and so NUL, which no process could be given.
-    location = damaged_bytes(chance, b"aved/./").decode(errors="replace").replace("\0", "")[:1000]
+    location = damaged_bytes(chance, rest).decode(errors="replace").replace("\0", "")[:1000]
     with pytest.MonkeyPatch.context() as settings:
         _bucket().upload(saved)
         settings.setenv(claim_env("claim"), str(folder))
+        settings.setattr("huggingface_hub.constants.ENDPOINT", f"http://{_bucket().address}")
         Fetcher(folder / "pod", settings, _bucket()).fetch(start + location)
 
 

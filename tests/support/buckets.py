@@ -71,6 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
                 for name, content in bucket.objects.items()
             )
             return self._reply(200, f"<ListBucketResult>{contents}</ListBucketResult>")
+        if "Range" not in self.headers:
+            return self._reply(404, "")
         name = unquote(url.path).rpartition("/")[2]
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         bucket.reads.append(read := Read(name, first))

@@ -1,4 +1,4 @@
-"""A task that a tiny model learns in 40 steps: repeat the digit after the one in the prompt."""
+"""A task that a tiny model learns in 50 steps: repeat the digit after the one in the prompt."""
 
 from concurrent.futures import ThreadPoolExecutor
 
