@@ -8,7 +8,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.harness import report
+from benchmarks.harness import report, require
 from benchmarks.scale import creating, running
 from benchmarks.scale.publishing import TINY, Trainer
 from benchmarks.scale.site import Shape, Site
@@ -40,9 +40,9 @@ async def large(shape, model, folder, options):
             await site.until_ready(shape)
             figures.add({"fleetBytes": await running.largest_object(site)})
             figures.add({"operatorMiB": running.peak_mib(site.operator)})
-            await running.restart(site, shape)
-            figures.add(await running.idling(site))
-            figures.add({"restartedOperatorMiB": running.peak_mib(site.operator)})
+            async with running.successor(site) as operator:
+                figures.add(await running.idling(site, operator))
+                figures.add({"restartedOperatorMiB": running.peak_mib(operator)})
     return figures
 
 
@@ -60,6 +60,8 @@ async def small(model, folder, versions):
                     sizes = {key: each.memory_info().rss >> 10 for key, each in programs.items()}
                     objects = site.cluster.list("enginefleets,modelrollouts,events")
                     figures.add({name: sizes | {"objectBytes": len(json.dumps(objects))}})
+    for name, size in figures["afterAll"].items():
+        require(size <= 1.02 * figures["afterATenth"][name], f"{name} grows with the number of versions")
     return figures
 
 

@@ -2,16 +2,21 @@
 
 import asyncio
 import json
+import os
 import random
 import re
 import statistics
+import subprocess
+import sys
 import time
+from contextlib import asynccontextmanager
 from pathlib import Path
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.harness import require
-from benchmarks.scale.site import FLEETS, cpu_seconds
+from benchmarks.scale.site import FLEETS, child, cpu_seconds
 from enginefleet.api import names
 from enginefleet.kube.client import PODS
 
@@ -20,15 +25,16 @@ _IDLE_SECONDS = 330
 """In which the operator reads everything anew at least once."""
 
 
-async def idling(site):
-    writes, before = _writes(site), cpu_seconds(site.operator)
+async def idling(site, operator):
+    writes, before = _writes(site), cpu_seconds(operator)
     await asyncio.sleep(_IDLE_SECONDS)
-    share = (cpu_seconds(site.operator) - before) / _IDLE_SECONDS
-    return {"idlePercent": round(100 * share, 2), "idleWrites": _writes(site) - writes}
+    share = (cpu_seconds(operator) - before) / _IDLE_SECONDS
+    require(_writes(site) == writes, "converged fleets have caused writes")
+    return {"idlePercent": round(100 * share, 2)}
 
 
 def _writes(site):
-    """By anybody. The API server renews a Lease of its own, and a review of access stores nothing."""
+    """By anybody. Leases have to be renewed, and a review of access stores nothing."""
     families = text_string_to_metric_families(site.cluster.kubectl("get", "--raw", "/metrics"))
     return sum(
         int(sample.value)
@@ -58,11 +64,20 @@ async def replacing(site):
     return {"replaceMs": {"median": round(cuts[49]), "p99": round(cuts[98])}}
 
 
-async def restart(site, shape):
-    """A new operator starts by listing everything."""
-    site.operator.kill()
-    await asyncio.sleep(5)  # The local cluster starts another.
-    await site.until_ready(shape)
+@asynccontextmanager
+async def successor(site):
+    """An operator with a Lease, as the chart runs it. It starts by listing everything."""
+    site.operator.suspend()  # The local cluster would replace a dead one.
+    command = [sys.executable, "-m", "enginefleet.cli", "operator", "--lease=default/operator"]
+    settings = os.environ | {"KUBECONFIG": str(site.cluster.home.kubeconfig)}
+    try:
+        with child(*command, env=settings, stderr=subprocess.DEVNULL) as process:
+            await asyncio.sleep(5)
+            await site.until_quiet(operator := psutil.Process(process.pid))
+            yield operator
+            require(process.poll() is None, "the operator has ended")
+    finally:
+        site.operator.kill()
 
 
 async def largest_object(site):

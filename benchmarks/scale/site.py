@@ -84,9 +84,9 @@ class Site:
         require(len(pods) == shape.pods, f"{len(pods)} pods, where {shape.pods} are wanted")
         await self.until_quiet()
 
-    async def until_quiet(self):
+    async def until_quiet(self, operator=None):
         """Until the operator and the API server have next to nothing to do."""
-        programs = [self.operator, self.cluster.program("kube-apiserver")]
+        programs = [operator or self.operator, self.cluster.program("kube-apiserver")]
         async with asyncio.timeout(300):
             while True:
                 before = sum(map(cpu_seconds, programs))
