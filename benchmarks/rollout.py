@@ -79,7 +79,9 @@ async def trial(case, name, policy, n, seed, subnet, barrier):
             engine.is_held = True
             await stack.enter_async_context(engine.listening())
         addresses = [engine.address for engine in engines]
-        router = routers.router(name, f"{subnet}.1", addresses, policy=policy, max_active=costs.batch)
+        router = routers.router(
+            name, f"{subnet}.1", addresses, policy=policy, max_active=costs.batch + SAMPLES
+        )
         url, _ = await asyncio.to_thread(stack.enter_context, router)
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),

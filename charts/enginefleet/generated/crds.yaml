@@ -740,7 +740,8 @@ spec:
                     format: int64
                     default: 1
                   maxActive:
-                    description: The most samples that one engine gets at once. Set it to the engine's largest batch.
+                    description: The most samples that one engine gets at once. Set it to its largest batch plus
+                      a request's n.
                     maximum: 65536
                     minimum: 1
                     type: integer

@@ -30,7 +30,7 @@ class GatewaySpec(Placed):
     replicas: int = Field(1, ge=1, le=64)
     """The number of gateway pods. Each client address keeps to one of them."""
     max_active: int = Field(256, ge=1, le=65536)
-    """The most samples that one engine gets at once. Set it to the engine's largest batch."""
+    """The most samples that one engine gets at once. Set it to its largest batch plus a request's n."""
     max_waiting: int = Field(16384, ge=1, le=2**20)
     """The most requests that wait for an engine in one gateway pod."""
     tls_secret: Name | None = None
