@@ -21,7 +21,7 @@ from enginefleet.api import names
 from enginefleet.kube.client import PODS
 
 _LOSSES, _LOSS_SECONDS = 200, 0.25
-_IDLE_SECONDS = 330
+_IDLE_SECONDS = 630
 """In which the operator reads everything anew at least once."""
 
 

@@ -19,7 +19,7 @@ R = TypeVar("R", EngineFleet, ModelRollout, WeightGroup)
 
 def resync_seconds(fleets: int) -> float:
     """How long what was read is trusted without an event. Many fleets must not make an operator busy."""
-    return max(60, 1.5 * fleets)
+    return max(60, 3 * fleets)
 
 
 @dataclass
