@@ -18,10 +18,11 @@ WRITES = "POST|PUT|PATCH|APPLY|DELETE"
 
 
 def writes(cluster):
-    """How many writes the API server has counted, of the sorts that the operator makes."""
-    kinds = f"enginefleets|modelrollouts|weightgroups|ingresses|networkpolicies|{CHILDREN.replace(',', '|')}"
-    pattern = rf'^apiserver_request_total{{.*resource="(?:{kinds})".*verb="(?:{WRITES})".*}} (\d+)'
-    return sum(map(int, re.findall(pattern, cluster.kubectl("get", "--raw", "/metrics"), re.MULTILINE)))
+    """The API server's counts of each sort of write that the operator makes."""
+    children = f'(?:ingresses|networkpolicies|{CHILDREN.replace(",", "|")})".*subresource=""'
+    own = '(?:enginefleets|modelrollouts|weightgroups)"'  # A child's status is Kubernetes' to write.
+    pattern = rf'^apiserver_request_total{{(.*resource="(?:{own}|{children}).*verb="(?:{WRITES})".*)}} (\d+)'
+    return dict(re.findall(pattern, cluster.kubectl("get", "--raw", "/metrics"), re.MULTILINE))
 
 
 def test_a_fleet_becomes_pods_a_gateway_services_and_tokens(cluster):
@@ -101,6 +102,9 @@ def test_a_converged_fleet_causes_no_writes_even_across_a_restart(own_cluster):
     )
     cluster.kubectl("wait", "deployment/policy-gateway", "--for=create", "--timeout=60s")
     cluster.kubectl("wait", "deployment/policy-gateway", "--for=condition=Available", "--timeout=60s")
+    cluster.kubectl(
+        "wait", "pod", "-l", "enginefleet.io/store=policy", "--for=condition=Ready", "--timeout=60s"
+    )
     cluster.wait("fleet", "policy", "Reconciling", "Unschedulable")
 
     def settled_count():
@@ -112,10 +116,13 @@ def test_a_converged_fleet_causes_no_writes_even_across_a_restart(own_cluster):
         return cluster.home.log("operator").read_text().count("has finished")
 
     count, before = eventually(settled_count), logins()
-    assert count > 0
+    assert any('resource="pods"' in sort for sort in count)
+    assert any('resource="enginefleets"' in sort for sort in count)
+    status = cluster.get("fleet", "policy")["status"]
     cluster.program("operator").kill()
     eventually(lambda: logins() > before)
     time.sleep(5)
+    assert cluster.get("fleet", "policy")["status"] == status
     assert writes(cluster) == count
 
 

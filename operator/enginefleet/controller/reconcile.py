@@ -191,7 +191,9 @@ class Reconciler:
         # Without this wait, a restarted operator would take every engine for dead.
         for link in list(self._agents):
             await link.tried.wait()
-        return self._observer.engines(pods, self._agents, images)
+        # A status names the first pod in trouble. That must not depend on the order in which events came.
+        by_name = sorted(pods, key=lambda pod: pod["metadata"]["name"])
+        return self._observer.engines(by_name, self._agents, images)
 
     async def _scale(
         self, fleet: EngineFleet, images: Images, engines: list[Engine], restarts: Restarts
