@@ -1,8 +1,8 @@
 """Reading requests and writing whole replies, within one bound on the memory that they take together."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from aiohttp import StreamReader, web
 
@@ -46,12 +46,13 @@ class Bodies:
             self.held -= size
             self._arriving.remove(content)
 
-    def hold(self, body: bytes) -> None:
-        """Count it against the bound until `release`."""
+    @contextmanager
+    def holding(self, body: bytes) -> Iterator[None]:
         self.held += len(body)
-
-    def release(self, body: bytes) -> None:
-        self.held -= len(body)
+        try:
+            yield
+        finally:
+            self.held -= len(body)
 
     async def stop_reading(self, _: web.Application) -> None:
         """A server that shuts down drops all further input."""
@@ -63,9 +64,8 @@ class Bodies:
             return web.Response(body=body, headers=headers, content_type="application/json")
         response = web.StreamResponse(headers=headers | {"Content-Type": "application/json"})
         response.content_length = len(body)
-        self.hold(body)
         try:
-            with suppress(ConnectionError):
+            with self.holding(body), suppress(ConnectionError):
                 if request.transport:
                     request.transport.set_write_buffer_limits(_SLICE_BYTES)  # A stream may have lifted it.
                 await response.prepare(request)
@@ -75,8 +75,6 @@ class Bodies:
         except TimeoutError:
             if request.transport:
                 request.transport.abort()
-        finally:
-            self.release(body)
         return response
 
     def _check_room(self, size: int, more: int) -> None:

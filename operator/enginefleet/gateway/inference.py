@@ -113,12 +113,9 @@ class Inference:
         seconds = intake.timeout(request.headers)
         message = f"the external model did not finish within {seconds:g} s"
         body, stream = await self.bodies.read(request), _Stream(request, self._readers)
-        self.bodies.hold(body)
-        try:
+        with self.bodies.holding(body):
             async with deadline(seconds, lambda: errors.DeadlineExceededError(message)):
                 result = await self._external.forward(request.path, body, stream.write)
-        finally:
-            self.bodies.release(body)
         if stream.response is not None:
             return stream.response
         return await self.bodies.reply(request, result, {}) if isinstance(result, bytes) else result
@@ -149,16 +146,15 @@ class Inference:
             result=loop.create_future(),
         )
         self.dispatch.scheduler.add(job)
-        self.bodies.hold(body)
         timer = loop.call_later(seconds, self._expire, job, seconds)
         try:
-            result = await job.result
+            with self.bodies.holding(body):
+                result = await job.result
         except asyncio.CancelledError:
             self.dispatch.end(job, b"")
             raise
         finally:
             timer.cancel()
-            self.bodies.release(body)
         if isinstance(result, errors.FleetError):
             raise type(result)(*result.args)  # Raising it itself would make a cycle that holds the body.
         if stream.response is not None:
