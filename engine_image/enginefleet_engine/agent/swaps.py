@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _PROBE = Stamp(version=0, serial=-1)
 _PROBE_REQUEST = GenerateRequest(prompt=list(range(10, 18)), max_tokens=2, temperature=0, ignore_eos=True)
+_RELOAD_REFUSED = DiskFullError, LoadFailedError, UnavailableError
 _VERIFIED_AT_ONCE = 64 << 20
 
 
@@ -54,13 +55,7 @@ class Swaps:
             reloaded = True  # Even tracing runs the engine's loader, so the weights are restored in any case.
             await self._engine.take(steps.Trace(digest=checkpoint.digest))
             await self._probe(checkpoint)
-        except (
-            CannotSwapError,
-            WeightsDivergedError,
-            DiskFullError,
-            LoadFailedError,
-            UnavailableError,
-        ) as error:
+        except (CannotSwapError, WeightsDivergedError, *_RELOAD_REFUSED) as error:
             self.obstacle = str(error)
         else:
             self.obstacle = None
@@ -141,7 +136,7 @@ class Swaps:
         await driver.pause()
         try:
             await self._engine.load(digest)
-        except (DiskFullError, LoadFailedError, UnavailableError):
+        except _RELOAD_REFUSED:
             await driver.resume()  # Not when it has failed or is late, since it may then never answer.
             raise
         await driver.resume()

@@ -73,9 +73,10 @@ class Swapper:
             self._check_map()
             writes, take = list[_Write](), self._allocator()
             for batch in self._batches(edits):
-                names, memories, places, old, new = zip(*batch, strict=True)
+                old, new = zip(*batch, strict=True)
                 # The cheap check of every update: what is about to be replaced is what the files say.
-                _expect(names, memories, places, old)
+                _expect(*old)
+                names, memories, places, _ = zip(*old, strict=True)
                 index = self._index if max(map(Tensor.numel, memories)) < 2**31 else torch.int64
                 writes += map(_Write, names, memories, take(places, index), take(new, new[0].dtype))
         self._written.clear()
@@ -107,7 +108,7 @@ class Swapper:
                 raise WeightsDivergedError("the engine took the new version's label without its weights")
             writes = self._committed[1]
             for name, memory, places, values in random.sample(writes, min(len(writes), _CONFIRMED_WRITES)):
-                _expect([name], [memory], [places[::64].long()], [values[::64]])
+                _expect(_Write(name, memory, places[::64].long(), values[::64]))
             return self._committed[2]
 
     def compare(self, expected: Edits) -> None:
@@ -116,8 +117,7 @@ class Swapper:
             self._check_map()
             for name, positions, _, new in expected.read():
                 for piece in self._pieces.get(name, ()):
-                    places, values = piece.locate(positions, new)
-                    _expect([name], [piece.memory], [places], [values])
+                    _expect(_Write(name, piece.memory, *piece.locate(positions, new)))
 
     def fingerprint(self, *, buffers: bool) -> dict[str, str]:
         with self._aside():
@@ -139,13 +139,13 @@ class Swapper:
             self._pieces, self._committed = {}, None  # Or they would keep the old tensors' memory.
             raise CannotSwapError("the engine's own reload moves its tensors")
 
-    def _batches(self, edits: Edits) -> Iterator[list[tuple[str, Tensor, Tensor, Tensor, Tensor]]]:
-        """Names, memories, places, old values and new, of one type and a bounded size at a time."""
+    def _batches(self, edits: Edits) -> Iterator[list[tuple[_Write, Tensor]]]:
+        """The old values in their places, and the new ones, of one type and a bounded size at a time."""
         batches, size = defaultdict(list), 0
         for name, positions, *columns in edits.read():
             for piece in self._pieces.get(name, ()):
                 places, old, new = piece.locate(positions, *columns)
-                batches[new.dtype].append((name, piece.memory, places, old, new))
+                batches[new.dtype].append((_Write(name, piece.memory, places, old), new))
                 size += len(positions)
             if size > _STAGED_AT_ONCE:
                 yield from batches.values()
@@ -170,12 +170,11 @@ class Swapper:
         return take
 
 
-def _expect(
-    names: Sequence[str], memories: Sequence[Tensor], places: Sequence[Tensor], values: Sequence[Tensor]
-) -> None:
-    found = [memory.gather(0, each) for memory, each in zip(memories, places, strict=True)]
-    if not torch.equal(torch.cat(found), torch.cat(list(values))):
-        name = names[list(map(torch.equal, found, values)).index(False)]
+def _expect(*writes: _Write) -> None:
+    found = [each.memory.gather(0, each.places) for each in writes]
+    values = [each.values for each in writes]
+    if not torch.equal(torch.cat(found), torch.cat(values)):
+        name = writes[list(map(torch.equal, found, values)).index(False)].name
         raise WeightsDivergedError(f"the live values of {name} are not those of the checkpoint")
 
 
