@@ -40,7 +40,7 @@ async def large(shape, model, folder, options):
             await site.until_ready(shape)
             figures.add({"fleetBytes": await running.largest_object(site)})
             figures.add({"operatorMiB": running.peak_mib(site.operator)})
-            async with running.successor(site) as operator:
+            async with running.successor(site, shape) as operator:
                 figures.add(await running.idling(site, operator))
                 figures.add({"restartedOperatorMiB": running.peak_mib(operator)})
     return figures

@@ -65,7 +65,7 @@ async def replacing(site):
 
 
 @asynccontextmanager
-async def successor(site):
+async def successor(site, shape):
     """An operator with a Lease, as the chart runs it. It starts by listing everything."""
     site.operator.suspend()  # The local cluster would replace a dead one.
     command = [sys.executable, "-m", "enginefleet.cli", "operator", "--lease=default/operator"]
@@ -75,6 +75,7 @@ async def successor(site):
             await asyncio.sleep(5)
             await site.until_quiet(operator := psutil.Process(process.pid))
             yield operator
+            await site.until_ready(shape)
             require(process.poll() is None, "the operator has ended")
     finally:
         site.operator.kill()

@@ -13,7 +13,6 @@ from benchmarks.harness import require
 from enginefleet.api import names
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.kube.client import PODS, Kind, Kube
-from enginefleet.kube.mirror import changes_since
 from enginefleet.local import node
 from tests.support.cluster import Cluster, gpu_fleet, started
 
@@ -98,15 +97,19 @@ class Site:
     async def arrivals(self):
         """A queue of the time and the labels of each agent's pod that is created from now on."""
         path, queue = PODS.path("default"), asyncio.Queue()
-        version = await self.kube.version_of(path)
 
-        async def watch():
-            async for pod, kind in changes_since(self.kube, path, version, labelSelector=names.AGENT_LABEL):
-                if kind == "ADDED":
-                    queue.put_nowait((time.perf_counter(), pod["metadata"]["labels"]))
+        async def watch(version):
+            while True:  # A busy API server ends a watch that falls behind, at times before its first event.
+                async for event in self.kube.watch(
+                    path, resourceVersion=version, labelSelector=names.AGENT_LABEL
+                ):
+                    meta = event["object"]["metadata"]
+                    version = meta["resourceVersion"]
+                    if event["type"] == "ADDED":
+                        queue.put_nowait((time.perf_counter(), meta["labels"]))
 
         async with asyncio.TaskGroup() as group:
-            watching = group.create_task(watch())
+            watching = group.create_task(watch(await self.kube.version_of(path)))
             yield queue
             watching.cancel()
 
