@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from enginefleet.api.base import API_VERSION
+from enginefleet.api.fleet import EngineFleet
 from enginefleet.controller.pacing import Rush
 from enginefleet.kube.client import KubeError
 from enginefleet.kube.mirror import follow
@@ -114,3 +115,37 @@ def test_a_watch_that_is_refused_or_ends_at_once_is_begun_anew_ever_more_slowly(
         return [round(later - earlier) for earlier, later in pairwise(times)]
 
     assert simulate(0, story) == [1, 2, 4, 8, 8]
+
+
+@pytest.mark.parametrize("crash_at", [None, *range(1, 17)])
+def test_pods_come_before_the_network_policy_but_no_engine_starts_without_it(crash_at):
+    async def story(world):
+        await asyncio.sleep(1)
+        world.crash_at = crash_at
+        foreign = {"kind": "NetworkPolicy", "metadata": {"name": "policy-engines", "namespace": "default"}}
+        world.api.handle("POST", "/namespaces/default/networkpolicies", foreign)
+        world.put(EngineFleet, FLEET)
+        pods = {}
+        world.api.listeners.append(lambda *_: pods.update(world.nodes.pods))
+        await asyncio.sleep(60)
+        assert crash_at or len(pods) == 2
+        assert not (world.nodes.pods or any(pod.engine for pod in pods.values()))
+        assert world.fleet.status.condition("Stalled").reason == "NameTaken"
+        world.delete("networkpolicies", "policy-engines")
+        await ending.rest(world)
+        return world.fleet.status.ready_replicas
+
+    assert simulate(0, story) == 1
+
+
+def test_a_late_event_of_a_creation_does_not_outweigh_what_came_after():
+    async def story(world):
+        await asyncio.sleep(1)
+        world.put(EngineFleet, FLEET | {"replicas": 3})
+        world.delete("enginefleets")
+        world.put(EngineFleet, FLEET | {"replicas": 2})
+        world.put(EngineFleet, FLEET | {"replicas": 1})
+        await ending.rest(world)
+        return engine_pods(world)
+
+    assert len(simulate(0, story)) == 1

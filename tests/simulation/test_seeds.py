@@ -135,8 +135,7 @@ def test_a_gradual_rollout_saves_a_fleet_that_has_lost_its_version_for_good(stra
         user.declare("moving", {})
         await ending.rest(world)
         user.declare("good", strategy)
-        await _until_spreading(world)
-        faults.lose_all_pods(world, user)
+        await _lose_all_pods_while_spreading(world)
         await ending.rest(world)
         return world.fleet.status.version
 
@@ -147,8 +146,7 @@ def test_a_spreading_version_that_is_lost_for_good_stalls_its_rollout():
     async def story(world):
         user = await serving(world, "checkpoint", 2)
         user.declare("moving", {"type": "Rolling"})
-        await _until_spreading(world)
-        faults.lose_all_pods(world, user)
+        await _lose_all_pods_while_spreading(world)
         await asyncio.sleep(30)
         return world.fleet.status.ready_replicas, world.rollout.status.condition("Stalled")
 
@@ -156,10 +154,13 @@ def test_a_spreading_version_that_is_lost_for_good_stalls_its_rollout():
     assert (serving_again, stalled.status, stalled.reason) == (2, "True", "CorruptCheckpoint")
 
 
-async def _until_spreading(world):
+async def _lose_all_pods_while_spreading(world):
+    """Not by eviction, for which the version would get the blame."""
     async with asyncio.timeout(30):
         while world.fleet.status.weights.phase != "Spreading":
             await asyncio.sleep(0.005)
+    for pod in list(world.nodes.pods.values()):
+        pod.remove()
 
 
 def test_an_engine_that_fetched_other_content_than_the_fleet_agreed_on_does_not_swap_that_in():

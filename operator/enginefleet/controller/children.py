@@ -23,6 +23,8 @@ class Children:
     refusal: Failure | None = None
     pods_may_change: bool = True
     """Trouble around the gateway must not keep lost engines from being replaced."""
+    lacks_fence: bool = False
+    """A new fleet's pods come first."""
 
 
 class _RefusedError(Exception):
@@ -30,7 +32,7 @@ class _RefusedError(Exception):
 
 
 async def ensure_basis(kube: Kube, fleet: EngineFleet, images: Images, tokens: Tokens) -> Children:
-    """What has to be there before any pod. `tokens` are those known so far."""
+    """What has to be there before a pod is made or replaced. `tokens` are those known so far."""
     if fleet.is_new:
         try:  # A new fleet has nothing yet, as a rule, and no write goes over what exists.
             if not (children := await _ensure_basis(kube, fleet, images, tokens, looks=False)).refusal:
@@ -52,10 +54,17 @@ async def _ensure_basis(
         tokens = await keep_tokens(kube, fleet, secret, certificate, tokens)
         store_pod(fleet, images)  # Rendering finds the clashes, before any pod is given up for a new one.
         next(engine_pods(fleet, images, 0, "trial"))
-        if fleet.spec.engine.type != "external":
-            fence = engine_fence(fleet)
-            await (_ensure(kube, fleet, [fence]) if looks else kube.apply_new(fence))
     except (_RefusedError, SpecClashError, KubeError) as error:
+        return Children(tokens, refusal=_failure(error), pods_may_change=False)
+    return await ensure_fence(kube, fleet, tokens) if looks else Children(tokens, lacks_fence=True)
+
+
+async def ensure_fence(kube: Kube, fleet: EngineFleet, tokens: Tokens) -> Children:
+    """The NetworkPolicy. It has to be there before any engine starts, since ranks ask for no token."""
+    try:
+        if fleet.spec.engine.type != "external":
+            await _ensure(kube, fleet, [engine_fence(fleet)])
+    except (_RefusedError, KubeError) as error:
         return Children(tokens, refusal=_failure(error), pods_may_change=False)
     return Children(tokens)
 

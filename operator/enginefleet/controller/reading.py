@@ -50,6 +50,10 @@ class Reading:
     def discard(self) -> None:
         self._expires = 0.0
 
+    def begin(self, body: Json, seconds: float) -> None:
+        """From the event of a lone fleet's creation, which saves its pods the wait for a read."""
+        self._copy, self._expires = _Copy(EngineFleet.model_validate(body), []), time.monotonic() + seconds
+
     def hear(self, body: Json) -> None:
         """Of a modified resource. The event may come before the reply to our own write, or long after it."""
         meta, copy = body["metadata"], self._copy

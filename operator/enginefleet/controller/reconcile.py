@@ -15,7 +15,7 @@ from enginefleet.api.group import WeightGroup
 from enginefleet.api.revision import Weights
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.controller import events
-from enginefleet.controller.children import Children, ensure_basis, ensure_gateway
+from enginefleet.controller.children import Children, ensure_basis, ensure_fence, ensure_gateway
 from enginefleet.controller.metrics import Standing
 from enginefleet.controller.observe import Observer
 from enginefleet.controller.pacing import Pace, Rush
@@ -133,7 +133,11 @@ class Reconciler:
             refused = await self._scale(fleet, images, engines, restarts)
             refused = refused or await ensure_pod_groups(self._kube, fleet, others, own)
         if checks_children:
-            await self._ensure_gateway(fleet, images)  # After the pods, since engines take longer to start.
+            await self._ensure_rest(fleet, images)  # After the pods, since engines take longer to start.
+        if fleet.is_new and not (self._children.pods_may_change or any(each.agent.goal for each in engines)):
+            # Its NetworkPolicy is refused. This comes before the first status, so no crash leaves a pod.
+            for pod in await self._roster.pods_of(fleet, resync):
+                await self._roster.delete(pod["metadata"]["name"], pod["metadata"]["uid"])
         refused = refused or self._children.refusal
         rollouts, groups = await self.reading.dependents()
         plan = plan_fleet(
@@ -178,7 +182,9 @@ class Reconciler:
         self._children_of, self._children_due = subject, time.monotonic() + seconds
         return True
 
-    async def _ensure_gateway(self, fleet: EngineFleet, images: Images) -> None:
+    async def _ensure_rest(self, fleet: EngineFleet, images: Images) -> None:
+        if self._children.lacks_fence:
+            self._children = await ensure_fence(self._kube, fleet, self._children.tokens)
         if self._children.pods_may_change:
             self._children = await ensure_gateway(self._kube, fleet, images, self._children.tokens)
         if self._children.refusal:
@@ -191,9 +197,7 @@ class Reconciler:
         # Without this wait, a restarted operator would take every engine for dead.
         for link in list(self._agents):
             await link.tried.wait()
-        # A status names the first pod in trouble. That must not depend on the order in which events came.
-        by_name = sorted(pods, key=lambda pod: pod["metadata"]["name"])
-        return self._observer.engines(by_name, self._agents, images)
+        return self._observer.engines(pods, self._agents, images)
 
     async def _scale(
         self, fleet: EngineFleet, images: Images, engines: list[Engine], restarts: Restarts

@@ -53,7 +53,9 @@ class Roster:
             if time.monotonic() >= self._listed_at + max(seconds, _SECONDS_PER_POD * self._length):
                 await self._list()
         stem = Names(fleet.metadata.name).stem
-        return [each.body for each in self._entries.values() if each.stem == stem and fleet.owns(each.body)]
+        pods = [each.body for each in self._entries.values() if each.stem == stem and fleet.owns(each.body)]
+        # A status names the first pod in trouble. That must not depend on the order in which events came.
+        return sorted(pods, key=lambda pod: pod["metadata"]["name"])
 
     async def create(self, body: Json) -> Json:
         with self._writing():

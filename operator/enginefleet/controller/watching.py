@@ -72,8 +72,14 @@ class Operator:
         kopf.on.login(registry=registry)(kopf.login_via_client)
 
     async def _on_fleet(self, *, event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
-        for name in {body["metadata"]["name"], *body["spec"].get("placement", {}).get("group", ())}:
+        key = Key(body["metadata"]["namespace"], body["metadata"]["name"])
+        group = body["spec"].get("placement", {}).get("group", ())
+        for name in {key.name, *group}:
             self._on_resource(name, event)
+        if event["type"] == "ADDED" and key not in self._fleets and not group:
+            self._reconciler(key).reading.begin(
+                cast(Json, event["object"]), resync_seconds(len(self._fleets))
+            )
 
     async def _on_dependent(self, *, event: kopf.RawEvent, body: kopf.Body, **_: Any) -> None:
         self._on_resource(body["spec"]["fleet"], event)
@@ -127,15 +133,18 @@ class Operator:
         owners = (each for each in meta.get("ownerReferences", ()) if each["kind"] == EngineFleet.__name__)
         return [key for each in owners if (key := Key(meta["namespace"], each["name"])) in self._fleets]
 
-    async def _reconcile(self, key: Key) -> float | None:
+    def _reconciler(self, key: Key) -> Reconciler:
         if key not in self._fleets:
             roster = self._rosters.setdefault(key.namespace, Roster(self._kube, key.namespace))
             wake = partial(self._queue.wake, key)
             self._fleets[key] = Reconciler(
                 key, self._kube, roster, self._rush, self._session, self._images, wake, self._lease
             )
+        return self._fleets[key]
+
+    async def _reconcile(self, key: Key) -> float | None:
         with metrics.passing():
-            pause = await self._fleets[key].run(resync_seconds(len(self._fleets)))
+            pause = await self._reconciler(key).run(resync_seconds(len(self._fleets)))
         if pause is None:
             del self._fleets[key]
             if all(each.namespace != key.namespace for each in self._fleets):
