@@ -1,7 +1,9 @@
 """Why an engine does not serve, from its process or its pod to the fleet's condition."""
 
+import asyncio
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 from huggingface_hub import constants
@@ -18,8 +20,10 @@ from enginefleet.api.names import SHARED_MEMORY_ENV
 from enginefleet.controller.observe import observe_engine
 from enginefleet.controller.plan.restarts import Restarts
 from enginefleet.controller.plan.status import fleet_verdict
+from enginefleet.transport.waiting import race
 from enginefleet.weights.sources import hub
-from enginefleet_engine.agent import process
+from enginefleet_engine.agent import process, steps
+from enginefleet_engine.agent.engine import Engine
 from tests.support.plans import SERVING, SPEC, engine, silent
 
 CUDA = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
@@ -76,6 +80,31 @@ async def test_a_worker_that_was_killed_for_memory_is_the_cause_although_its_ser
         async with process.spawned("vllm", ["-S", "-c", "import time; time.sleep(600)"], {}):
             kills.write_text("oom_kill 2\n")
             raise EngineFailedError("the engine's worker 0 does not answer")
+
+
+async def test_what_an_engine_logs_during_a_load_is_not_forgotten(monkeypatch):
+    """A Keep step would clear the record of its output."""
+    monkeypatch.setattr("enginefleet_engine.agent.engine._CHECK_SECONDS", 0.001)
+    taken = []
+
+    async def take(step):
+        taken.append(type(step))
+        return []
+
+    async def load(_):
+        taken.clear()
+        await asyncio.sleep(0.1)
+        assert steps.Keep not in taken
+
+    ranks = MagicMock(take=take, driver=AsyncMock(load=load))
+    running = Engine(ranks, [])
+
+    async def load_and_idle():
+        await running.load("0" * 32)
+        while steps.Keep not in taken:
+            await asyncio.sleep(0.001)
+
+    await race(running.until_silent(), load_and_idle())
 
 
 def verdict_of(*engines):
