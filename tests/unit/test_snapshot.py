@@ -5,7 +5,7 @@ from enginefleet.api.errors import InvalidWeightsError
 from enginefleet.client.snapshot import Snapshot
 from enginefleet.weights.folder import read_folder
 from enginefleet.weights.naming import match, pairs_of
-from enginefleet.weights.outline import Outline
+from enginefleet.weights.outline import Outline, TensorSpec
 from tests.support.devices import DEVICES
 from tests.support.models import MOE, nudged
 
@@ -98,6 +98,19 @@ def test_weights_that_are_refused_halfway_leave_the_snapshot_as_it_was(saved):
                 match((nudged(model).state_dict() | {"model.norm.weight": last}).items(), outline)
             )
         assert outline.digest(snapshot.chunks()) == snapshot.digest
+
+
+def test_a_vision_models_parts_find_their_published_names_unless_two_would_fit():
+    def stored(names, given):
+        outline = Outline(
+            files={}, tensors=[TensorSpec(name=n, dtype="F32", shape=(1,)) for n in sorted(names)]
+        )
+        return [each.spec.name for each in match(((name, torch.zeros(1)) for name in given), outline)]
+
+    qwen = ["model.norm.weight", "visual.norm.weight"]
+    assert stored(qwen, ["model.language_model.norm.weight", "model.visual.norm.weight"]) == qwen
+    with pytest.raises(InvalidWeightsError, match="not in the served checkpoint"):
+        stored(["language_model.norm.weight", "vision_model.norm.weight"], ["model.norm.weight"])
 
 
 def test_fused_experts_and_a_hook_lead_to_the_checkpoints_names(models):

@@ -1,7 +1,9 @@
 """From a trainer's tensors to the served checkpoint's: other names, fused experts, tied heads, bad shapes."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,8 @@ Weights = torch.nn.Module | Mapping[str, torch.Tensor] | Pairs
 Convert = Callable[[str, torch.Tensor], Pairs]
 
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+_NESTS = ("model", "language_model", "vision_model")
+"""transformers nests a vision model's parts otherwise than its published checkpoints do."""
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
@@ -58,7 +62,7 @@ class Matcher:
 
     def take(self, pairs: Pairs, convert: Convert | None = None) -> Iterator[Match]:
         specs, embedding, outline = self._specs, self._embedding, self._outline
-        for given, name, tensor in _renamed(pairs, specs, convert):
+        for given, name, tensor in _renamed(pairs, specs, self._stored, convert):
             if name in self._seen:
                 raise InvalidWeightsError(f"tensor {name} is given twice")
             self._seen.add(name)
@@ -84,16 +88,24 @@ class Matcher:
             return InvalidWeightsError(f"the weights lack tensor {missing[0]}{others}{_why(self._outline)}")
         return None
 
+    def _stored(self, name: str) -> str:
+        return name if name in self._specs else self._by_parts.get(_parts(name), name)
+
+    @cached_property
+    def _by_parts(self) -> dict[tuple[str, ...], str]:
+        counts = Counter(map(_parts, self._specs))
+        return {parts: name for name in self._specs if counts[parts := _parts(name)] == 1}
+
 
 def _renamed(
-    pairs: Pairs, known: Mapping[str, object], convert: Convert | None
+    pairs: Pairs, known: Mapping[str, object], stored: Callable[[str], str], convert: Convert | None
 ) -> Iterator[tuple[str, str, torch.Tensor]]:
     for given, whole in pairs:
         for name, tensor in convert(given, whole) if convert else [(given, whole)]:
             # What torch.compile, activation checkpointing and DistributedDataParallel do to names.
             for wrapper in _WRAPPERS:
                 name = name.replace(wrapper, "")
-            name = name if name in known else name.removeprefix("module.")
+            name = name if name in known else stored(name.removeprefix("module."))
             fused = _FUSED_EXPERTS.fullmatch(name)
             if fused is None or name in known or tensor.ndim != 3:
                 yield given, name, tensor
@@ -102,7 +114,11 @@ def _renamed(
             parts = ("gate_proj", "up_proj") if fused[2] == "gate_up_proj" else ("down_proj",)
             for number, expert in enumerate(tensor):
                 for part, piece in zip(parts, expert.chunk(len(parts)), strict=True):
-                    yield given, f"{fused[1]}.{number}.{part}.weight", piece
+                    yield given, stored(f"{fused[1]}.{number}.{part}.weight"), piece
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if part not in _NESTS)
 
 
 def _check(spec: TensorSpec, tensor: torch.Tensor, outline: Outline) -> None:
