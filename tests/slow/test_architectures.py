@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from enginefleet.api.errors import InvalidWeightsError, WeightsDivergedError
-from tests.support.models import MOE, edit_json, nudged
+from tests.support.models import MOE, PROMPT, edit_json, nudged
 from tests.support.serving import ENGINES, Served
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -20,6 +20,24 @@ def test_other_architectures_swap(home, models, engine, settings, tmp_path):
         served.assert_serves(0)
         assert served.step_from_two_processes(tmp_path)[2] == "Swap"
         served.assert_swaps_equal_a_load(tmp_path, count=5)
+
+
+def test_routed_experts_are_those_that_transformers_chooses(home, models):
+    """On SGLang only: vLLM records none on a CPU."""
+    with Served.start(
+        home, models, "sglang", replicas=1, args=["--enable-return-routed-experts"], **MOE
+    ) as served:
+        options = {"routed_experts": True, "temperature": 0, "max_tokens": 20}
+        ((first,),) = served.client.generate([PROMPT], **options)
+        (cached,) = served.client.generate([PROMPT], n=2, **options)
+        ((stopped,),) = served.client.generate([PROMPT], stop=[first.reply[3:5]], **options)
+        assert len(stopped.reply) == 5
+        for sample in (first, *cached, stopped):
+            routers = served.by_version[0](torch.tensor([sample.tokens[:-1]]), output_router_logits=True)
+            expected = torch.stack(routers.router_logits, 1).topk(MOE["num_experts_per_tok"]).indices
+            assert (
+                torch.tensor(sample.routed_experts).sort().values.tolist() == expected.sort().values.tolist()
+            )
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -76,9 +76,9 @@ def nudged(model, share=0.01):
 
 @cache
 @torch.no_grad()
-def reciting(models, tokenizer, *scripts):
+def reciting(models, tokenizer, *scripts, **changes):
     """A model that follows each cue with its text and its end. It looks at the last token alone."""
-    model = copy.deepcopy(models.model(0))
+    model = copy.deepcopy(models.model(0, **changes))
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()
         layer.mlp.down_proj.weight.zero_()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -31,6 +32,8 @@ class _Importer(MetaPathFinder, Loader):
             self._define_sampling_noise()
         if fullname == "sglang.srt.lora.backend.torch_backend":
             _ignore_pinning()
+        if fullname == "sglang.srt.state_capturer.base":
+            _record_in_plain_memory()
         # SGLang has its own fallback for scalar_type, which it takes when the import fails.
         if fullname.partition(".")[0] == "sgl_kernel" and fullname != "sgl_kernel.scalar_type":
             return ModuleSpec(fullname, self, is_package=True)
@@ -79,6 +82,14 @@ def _ignore_pinning() -> None:
     torch.Tensor.pin_memory = torch.Tensor.detach  # type: ignore[assignment, method-assign]
     for name in ("zeros", "tensor"):
         setattr(torch, name, partial(unpinned, getattr(torch, name)))
+
+
+def _record_in_plain_memory() -> None:
+    """SGLang would register its record of routed experts with CUDA."""
+    import torch
+
+    allocators = import_module("sglang.srt.mem_cache.pool_host.common").ALLOC_MEMORY_FUNCS
+    allocators["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
 
 
 def install() -> None:
