@@ -86,6 +86,8 @@ class Sampling:
             await driver.context_length(),
         )
         screening.check_generation(request, driver)
+        if request.images:
+            screening.check_placeholders(prompt, len(request.images), driver.outline.config)
         max_tokens = _room(request, len(prompt), context)
         ids = frozenset([*request.stop_token_ids, *([] if request.ignore_eos else lexicon.eos)])
         runs, words, bad_runs = (

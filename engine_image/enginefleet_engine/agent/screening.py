@@ -144,6 +144,14 @@ def check_messages(body: Json) -> None:
             )
 
 
+def check_placeholders(prompt: list[int], images: int, config: Json) -> None:
+    """vLLM would expand the first ones and keep the rest, as with the ids of an earlier sample."""
+    if (count := prompt.count(config.get("image_token_id", config.get("image_token_index", -1)))) > images:
+        raise InvalidRequestError(
+            f"the prompt has {count} placeholders for {images} images, and takes one each"
+        )
+
+
 def _check_images(urls: list[str], driver: Driver) -> None:
     if not all(map(_DATA_URL.match, urls)):
         raise InvalidRequestError(

@@ -7,7 +7,7 @@ from typing import Any
 from enginefleet.api.errors import FleetError, InvalidRequestError
 from enginefleet.api.generation import MAX_REPLY_VALUES, GenerateRequest
 from enginefleet.client.experience import Experience
-from enginefleet.client.images import data_url
+from enginefleet.client.images import data_urls
 from enginefleet.client.options import (
     Generating,
     PerPrompt,
@@ -112,7 +112,5 @@ def _split(options: Mapping[str, object], count: int) -> tuple[dict[str, Any], d
 
 def _request(prompt: object, fields: dict[str, Any]) -> GenerateRequest:
     if "images" in fields:
-        if not isinstance(fields["images"], list | tuple):
-            raise InvalidRequestError("images must be a list; write [image] for a single one")
-        fields = fields | {"images": list(map(data_url, fields["images"]))}
+        fields = fields | {"images": data_urls(fields["images"])}
     return validated(GenerateRequest, prompt=prompt, **fields)

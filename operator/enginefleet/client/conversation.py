@@ -6,10 +6,11 @@ from copy import deepcopy
 from typing import Unpack, cast
 
 from enginefleet.api.base import Json
-from enginefleet.api.errors import BadReplyError, InvalidRequestError, UnsupportedError
+from enginefleet.api.errors import BadReplyError, InvalidRequestError
 from enginefleet.api.generation import Chat, EncodeReply, GenerateRequest
 from enginefleet.client import templates
 from enginefleet.client.experience import Experience, joined
+from enginefleet.client.images import data_urls
 from enginefleet.client.options import Generating, PerPrompt, Prompt, Tokens, plain
 from enginefleet.client.outcome import Groups
 
@@ -27,8 +28,12 @@ class AsyncConversation:
         self._generate = generate
         self._encode = encode
         self._opening = deepcopy(opening)
-        self._options = options
+        self._options = options.copy()
+        self._images = data_urls(self._options.pop("images", ()))
         self._so_far: Experience | None = None
+        self._sent: list[int] = []
+        """The same tokens as an engine takes them: with one placeholder for each image, which it expands."""
+        self._add_bos = options.get("add_bos")
         self._turns = 0
         self._text: list[str | list[int]] = []
         self._messages: list[Json] = []
@@ -66,18 +71,20 @@ class AsyncConversation:
             self._busy = False
 
     async def _take_turn(self, options: Generating) -> Experience:
-        if options.get("images"):
-            raise UnsupportedError("images cannot be part of a conversation, whose turns are sent as ids")
         if isinstance(options.get("seed"), PerPrompt):
             raise InvalidRequestError("a conversation has one prompt, and takes one seed")
         if isinstance(seed := plain(options.get("seed")), int):
             options["seed"] = seed + self._turns * _SEED_STRIDE
-        options |= {"n": 1, "partial": False}
+        images = self._images + data_urls(options.get("images", ()))
+        options |= {"n": 1, "partial": False, "images": images}
         earlier, opening = self._so_far, self._opening
         if earlier is None:
             prompt: Prompt = templates.chat(
                 [*opening.messages, *self._messages], opening.tools, opening.template_options
             )
+            self._add_bos = options.get("add_bos")
+            if images:
+                (prompt,) = (await self._encode([cast(Chat, prompt)], options)).tokens
         elif earlier.finish_reason == "overlong":
             return earlier
         else:
@@ -85,16 +92,21 @@ class AsyncConversation:
             most = options.get("max_tokens", GenerateRequest.model_fields["max_tokens"].default)
             # A reply that fills the context ends by length, and a prompt that does is overlong.
             options |= {
-                "add_bos": None,
+                "add_bos": self._add_bos if images else None,
                 "max_tokens": None if isinstance(most, int) and most > room else most,
             }
             if room < 1:
                 options["max_prompt_tokens"] = len(prompt) + room - 1
         ((turn,),) = await self._generate([prompt], options)
         if earlier is None or turn.finish_reason != "overlong":
-            if earlier and turn.prompt != prompt:
+            # Only the engine knows what it makes of an image's placeholder.
+            if earlier and not (
+                turn.prompt[: len(earlier.tokens)] == earlier.tokens if images else turn.prompt == prompt
+            ):
                 raise BadReplyError("the turn does not go on from the conversation's tokens")
             self._so_far = joined(earlier, turn) if earlier else turn
+            self._sent = [*cast(list[int], prompt), *turn.reply] if images else turn.tokens
+            self._images = images
             self._turns += 1
             self._text, self._messages = [], []
         return turn
@@ -105,7 +117,7 @@ class AsyncConversation:
             reply = await self._encode_additions(dict, options)
         except InvalidRequestError:  # Some templates take a call's arguments only as text.
             reply = await self._encode_additions(json.dumps, options)
-        encoded, prompt = iter(reply.tokens), list(earlier.tokens)
+        encoded, prompt = iter(reply.tokens), list(self._sent)
         if earlier.finish_reason == "stop" and prompt[-1] in reply.eos and (self._text or not self._messages):
             self._text = []
             raise InvalidRequestError("the assistant has ended its turn; add a message first")
@@ -113,7 +125,7 @@ class AsyncConversation:
             prompt += next(encoded) if isinstance(each, str) else each
         if self._messages:
             prompt += templates.bridge(list(encoded), self._messages, reply.eos, prompt[-1])
-        return prompt, reply.context_length - len(prompt)
+        return prompt, reply.context_length - len(earlier.tokens) - (len(prompt) - len(self._sent))
 
     async def _encode_additions(self, form: Callable[[Json], object], options: Generating) -> EncodeReply:
         texts = [each for each in self._text if isinstance(each, str)]

@@ -89,7 +89,7 @@ class Generation:
             while True:
                 body = body_of(want.request_for(places))
                 reply = await caller.ask(self._call, name, GENERATE_PATH, body, GenerateReply)
-                if not reply.samples and self._is_overlong(want, reply.prompt, places):
+                if self._is_overlong(want, reply.prompt, places):
                     return
                 self._take(want, places, [from_sample(reply.prompt, sample) for sample in reply.samples])
                 short = errors.BadReplyError(f"{len(reply.samples)} samples came for {len(places)}")

@@ -26,7 +26,13 @@ class _Pillow(Protocol):
 Image: TypeAlias = bytes | str | os.PathLike[str] | _Pillow
 
 
-def data_url(image: Image) -> str:
+def data_urls(images: object) -> list[str]:
+    if not isinstance(images, list | tuple):
+        raise InvalidRequestError("images must be a list; write [image] for a single one")
+    return list(map(_data_url, images))
+
+
+def _data_url(image: Image) -> str:
     if isinstance(image, str) and image.startswith("data:"):
         return image
     try:

@@ -280,3 +280,27 @@ def test_a_callback_that_calls_its_own_fleet_gets_an_error():
         pytest.raises(RuntimeError, match="callback"),
     ):
         fleet.generate([[5]], progress=lambda *_: fleet.encode(["a"]))
+
+
+class Seeing(Templated):
+    """Makes three places of each placeholder, as an engine does."""
+
+    def _answer(self, request):
+        (place,) = ids("<|image_pad|>")
+        assert request.prompt.count(place) == len(request.images)
+        prompt = [token for each in request.prompt for token in [each] * (3 if each == place else 1)]
+        return super()._answer(request.replace(prompt=prompt))
+
+
+async def test_a_conversation_sends_each_image_again_with_one_placeholder():
+    gateway = Seeing("smollm2", "a", errors.EngineFailedError("died"), "b", "c " * 99, context_length=90)
+    conversation = gateway.client().conversation([user("<|image_pad|>")], images=["data:,1"], max_tokens=60)
+    await conversation.generate()
+    conversation.add(user("<|image_pad|>"))
+    with pytest.raises(errors.EngineFailedError):
+        await conversation.generate(images=["data:,2"])
+    await conversation.generate(images=["data:,2"])
+    last = await conversation.generate()
+    assert gateway.bodies[-1]["images"] == ["data:,1", "data:,2"]
+    assert text_of(conversation.experience().tokens).count("<|image_pad|>") == 6
+    assert (len(last.tokens), last.finish_reason) == (90, "length")
