@@ -901,7 +901,7 @@ spec:
                 description: The state of the weights.
                 properties:
                   serial:
-                    description: The last serial given out.
+                    description: The last serial given out, or set aside for a trainer's next version.
                     type: integer
                     format: int64
                     default: 0

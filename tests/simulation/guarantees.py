@@ -22,6 +22,7 @@ class Guarantees:
         self.engines_killed = 0
         self._world = world
         self._bound = {}
+        self._told = {}
         self._said = None
         world.api.listeners.append(self._on_change)
 
@@ -33,6 +34,11 @@ class Guarantees:
             fail(WRONG_WEIGHTS, f"{pod.host} serves {short(engine.weights)} as {stamp}, which is {meant}")
         if reported is not None and stamp not in reported:
             fail(WRONG_WEIGHTS, f"{pod.host} made a token with {stamp}, and reports {reported}")
+
+    def on_goal(self, pod, goal):
+        for revision in (each.revision for each in (goal.serve, goal.stage) if each):
+            if not self._told.setdefault((pod.fleet, revision.serial), revision).means(revision):
+                self._world.fail(WRONG_WEIGHTS, f"agents are told two things of serial {revision.serial}")
 
     def on_admission(self, pod, stamp, completed):
         if stamp.serial < completed:

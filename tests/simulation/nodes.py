@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import itertools
+from functools import partial
 
 from enginefleet.api import names
 from enginefleet.api.agent import EngineConfig
@@ -92,6 +93,7 @@ class Pod:
             token = world.nodes.tokens[self.fleet]["internal"]
             context = Context(self.host, self.disk, lambda url: Peer(world.network, url, lambda: token))
             agent = self.agent = Agent(self._config, context, world.network)
+            agent.set_goal = partial(self._take_goal, agent.set_goal)
             channels = Channels({GENERATE_PATH: self._generate}, token.__eq__)
             routes = [*Control(agent, token.__eq__).routes(), *channels.routes()]
             world.network.servers[self.host] = Server(self.process, routes, token)
@@ -99,6 +101,10 @@ class Pod:
         else:
             await self.deleted.wait()
         self.remove()
+
+    def _take_goal(self, set_goal, goal):
+        self._world.guarantees.on_goal(self, goal)
+        set_goal(goal)
 
     async def _drain(self):
         await self.deleted.wait()

@@ -53,7 +53,7 @@ def test_a_crash_before_or_after_any_write_or_goal_leads_to_the_same_end(method,
             user.declare("good", strategy)
         await ending.rest(world)
         weights = world.fleet.status.weights
-        return world.effects, (weights.serial, weights.active.digest, ending.objects(world))
+        return world.effects, (weights.active.serial, weights.active.digest, ending.objects(world))
 
     effects, expected = simulate(0, lambda world: story(world, None))
     assert effects > 40

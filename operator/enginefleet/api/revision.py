@@ -123,7 +123,7 @@ class Spread(Model):
 
 class Weights(Model):
     serial: int = 0
-    """The last serial given out."""
+    """The last serial given out, or set aside for a trainer's next version."""
     floor: int = 0
     """No engine below this serial may take a request."""
     active: Revision | None = None

@@ -24,6 +24,7 @@ from enginefleet.controller.plan.fleet import Observation, Plan, plan_fleet, pla
 from enginefleet.controller.plan.placement import plan_company
 from enginefleet.controller.plan.pods import PodPlan, plan_engines, plan_store
 from enginefleet.controller.plan.restarts import Restarts, plan_restarts
+from enginefleet.controller.plan.spare import Spare, taken_spare
 from enginefleet.controller.plan.spreading import Told, progress, with_falls
 from enginefleet.controller.pods import change_pods, ensure_pod_groups, pod_refusal
 from enginefleet.controller.reading import Reading, resync_seconds
@@ -82,6 +83,7 @@ class Reconciler:
         self._sent: Weights | None = None
         self._goal_pace, self._status_pace = Pace(), Pace()
         self._publish = 0, 0.0
+        self._spare: Spare | None = None
         self._fence: tuple[int, float] | None = None
 
     def distrust_children(self) -> None:
@@ -154,14 +156,18 @@ class Reconciler:
                 restarts,
                 self._idle_seconds(progress(fleet.status.weights, engines)),
                 company,
+                self._spare,
             )
         )
         # A serial or an epoch is stored before any agent hears of it, so a crash cannot give one out twice.
-        gathering = await self._store(fleet, plan.status)
+        patience, gathering = self._patience(plan), 0.0
+        self._spare = taken_spare(fleet, plan.status) if patience else None
+        if not self._spare:
+            gathering = await self._store(fleet, plan.status)
+            self._spare = plan.spare
         self.standing.note(fleet, plan)
         await self._write(plan.groups)
         pace = await self._send(plan, engines)
-        patience = self._patience(plan)
         await self._write([] if patience else plan.rollouts)
         usual = (
             _REFUSED_SECONDS
@@ -269,7 +275,7 @@ class Reconciler:
                 await events.record_change(self._kube, resource, resource.status, status)
 
     def _patience(self, plan: Plan) -> float:
-        """How long the rollout's status waits yet. Most publishes end sooner, and so need fewer writes."""
+        """How long a publish's statuses may wait yet. Most publishes end sooner, and so need fewer writes."""
         weights = plan.status.weights
         is_recorded = all(weights.active in each.status.history[:1] for each, _ in plan.rollouts)
         if not (weights.target and weights.target.published and is_recorded):

@@ -21,6 +21,7 @@ from enginefleet.controller.plan.goals import plan_goals
 from enginefleet.controller.plan.group import group_obstacle, plan_group
 from enginefleet.controller.plan.placement import Company, engine_statuses
 from enginefleet.controller.plan.restarts import Restarts
+from enginefleet.controller.plan.spare import Spare, next_spare, with_spare_unused
 from enginefleet.controller.plan.spreading import Course
 from enginefleet.controller.plan.status import Verdict
 from enginefleet.controller.plan.versions import plan_weights
@@ -47,6 +48,7 @@ class Observation:
     idle_seconds: float = 0
     """How long no engine has got any further with a version."""
     company: Company = Company()  # noqa: RUF009
+    spare: Spare | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Plan:
     """To be sent only after the statuses that hold their serials and epochs are stored."""
     wake: float | None = None
     """The seconds until a pause or a deadline ends."""
+    spare: Spare | None = None
+    """What is set aside once the status is stored."""
 
 
 def plan_fleet(seen: Observation) -> Plan:
@@ -67,9 +71,11 @@ def plan_fleet(seen: Observation) -> Plan:
     before = fleet.status.weights
     course = _course(rollout, seen)
     intent = rollout.spec.intent if rollout else None
-    weights = plan_weights(spec, before, intent, engines, fenced=seen.fenced, course=course)
+    basis = with_spare_unused(fleet, seen.spare, intent)
+    weights = plan_weights(spec, basis, intent, engines, fenced=seen.fenced, course=course)
     adapters, serial = plan_adapters(spec, fleet.status.adapters, weights.serial, engines)
-    weights = weights.replace(serial=serial)
+    spare = next_spare(fleet, seen.spare, weights.replace(serial=serial))
+    weights = weights.replace(serial=spare.serial if spare else serial)
 
     if group:
         ranked = plan_group(group, before, weights, engines)
@@ -100,7 +106,7 @@ def plan_fleet(seen: Observation) -> Plan:
     verdict = report.adapters_verdict(adapters, engines) or verdict if verdict.state == "Ready" else verdict
     status = report.with_verdict(status, verdict, fleet.metadata.generation, seen.now)
     goals = plan_goals(spec, weights, group, engines, course.strategy, adapters)
-    return Plan(status, groups, rollouts, goals, _wake(weights, course) if rollout else None)
+    return Plan(status, groups, rollouts, goals, _wake(weights, course) if rollout else None, spare)
 
 
 def _other_names(fleet: EngineFleet, dependents: Sequence[Dependent]) -> tuple[str, ...]:

@@ -1,0 +1,95 @@
+"""A patch is staged under a serial that was set aside for it, and nothing else ever gets that serial."""
+
+import asyncio
+
+import pytest
+
+from enginefleet.controller import reconcile
+from tests.simulation import ending, guarantees
+from tests.simulation.checkpoints import digest_of
+from tests.simulation.story import serving
+from tests.simulation.trainer import Trainer
+from tests.simulation.world import ViolationError, simulate
+
+
+async def abandoned_while_staging(world):
+    """Version 1 has serial 2. The trainer of version 2 dies before it has sent anything."""
+    user = await serving(world, "delta", 2)
+    await user.publish("good")
+    await asyncio.sleep(1)
+    user.publish("good")
+    async with asyncio.timeout(1):
+        while world.rollout.spec.version != 2:
+            await asyncio.sleep(0.0001)
+        user.trainers[0].process.kill()
+        while not all(pod.agent.context.goal.stage for pod in world.nodes.pods.values()):
+            await asyncio.sleep(0.001)
+    assert {pod.agent.context.goal.stage.revision.serial for pod in world.nodes.pods.values()} == {3}
+    assert (world.fleet.status.weights.serial, world.fleet.status.weights.target) == (3, None)
+
+
+def resuming(meanwhile):
+    async def story(world):
+        await abandoned_while_staging(world)
+        if meanwhile == "a new operator":
+            world.kill_operator(world.operators[0].process)
+        elif meanwhile == "no rollout":
+            world.delete("modelrollouts")
+            await asyncio.sleep(0.1)
+        served = await Trainer(world, "second").publish(2, digest_of("good", 99), rewind=True)
+        await ending.rest(world)
+        return served
+
+    return story
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "a new operator", "no rollout"])
+def test_other_weights_of_the_same_version_get_another_serial(meanwhile):
+    served = simulate(0, resuming(meanwhile))
+    assert (served.version, served.serial, served.digest) == (2, 4, digest_of("good", 99))
+
+
+def test_the_simulation_notices_a_spare_that_is_used_twice(monkeypatch):
+    def still_free(*arguments):
+        return (spare := real(*arguments)) and spare._replace(taken_by=None)
+
+    real = reconcile.taken_spare
+    monkeypatch.setattr(reconcile, "taken_spare", still_free)
+    with pytest.raises(ViolationError, match=guarantees.WRONG_WEIGHTS):
+        simulate(0, resuming("nothing"))
+
+
+def test_a_patch_that_takes_its_time_shows_in_the_status_after_a_second():
+    async def story(world):
+        await abandoned_while_staging(world)
+        await asyncio.sleep(1.2)
+        return world.fleet.status.weights
+
+    weights = simulate(0, story)
+    assert (weights.phase, weights.target.version, weights.target.serial) == ("Staging", 2, 3)
+
+
+def test_a_steady_trainers_serials_have_no_gaps():
+    async def story(world):
+        user = await serving(world, "delta", 2)
+        return [(await user.publish("good")).serial for _ in range(4)]
+
+    assert simulate(0, story) == [2, 3, 4, 5]
+
+
+def test_a_crash_at_any_moment_of_a_second_patch_leads_to_the_same_weights():
+    async def story(world, crash_after):
+        user = await serving(world, "delta", 1)
+        await user.publish("good")
+        await asyncio.sleep(1)
+        before = world.effects
+        world.crash_at = crash_after and before + crash_after
+        served = await user.publish("good")
+        await ending.rest(world)
+        assert world.fleet.status.weights.active.serial == served.serial
+        return world.effects - before, served.digest
+
+    effects, expected = simulate(0, lambda world: story(world, None))
+    assert effects > 10
+    for step in range(1, effects + 1):
+        assert simulate(0, lambda world, step=step: story(world, step))[1] == expected
