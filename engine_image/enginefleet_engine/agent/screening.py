@@ -1,7 +1,7 @@
 """Refusing what could harm an engine or another request, and what an engine would ignore."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -146,7 +146,8 @@ def check_messages(body: Json) -> None:
 
 def check_placeholders(prompt: list[int], images: int, config: Json) -> None:
     """vLLM would expand the first ones and keep the rest, as with the ids of an earlier sample."""
-    if (count := prompt.count(config.get("image_token_id", config.get("image_token_index", -1)))) > images:
+    placeholder: Any = config.get("image_token_id", config.get("image_token_index"))
+    if (count := prompt.count(placeholder)) > images:
         raise InvalidRequestError(
             f"the prompt has {count} placeholders for {images} images, and takes one each"
         )
