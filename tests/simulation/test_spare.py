@@ -69,12 +69,27 @@ def test_a_patch_that_takes_its_time_shows_in_the_status_after_a_second():
     assert (weights.phase, weights.target.version, weights.target.serial) == ("Staging", 2, 3)
 
 
-def test_a_steady_trainers_serials_have_no_gaps():
+@pytest.mark.parametrize("replicas", [0, 2])
+def test_a_steady_trainer_takes_each_spare_and_leaves_no_gap(replicas):
     async def story(world):
         user = await serving(world, "delta", 2)
-        return [(await user.publish("good")).serial for _ in range(4)]
+        user.change(replicas=replicas)
+        await ending.rest(world)
+        return [((await user.publish("good")).serial, world.fleet.status.weights.serial) for _ in range(4)]
 
-    assert simulate(0, story) == [2, 3, 4, 5]
+    assert simulate(0, story) == [(2, 3), (3, 4), (4, 5), (5, 6)]
+
+
+def test_a_broadcast_is_stored_before_it_is_staged_even_with_a_spare():
+    async def story(world):
+        user, phases = await serving(world, "delta", 2), []
+        await user.publish("good")
+        user.change(sync={"method": "nccl"})
+        await ending.rest(world)
+        world.api.listeners.append(lambda *_: phases.append(world.fleet.status.weights.phase))
+        return (await user.publish("good")).serial, "Staging" in phases
+
+    assert simulate(0, story) == (3, True)
 
 
 def test_a_crash_at_any_moment_of_a_second_patch_leads_to_the_same_weights():

@@ -168,7 +168,10 @@ def abort(
     async def work(subject: _Subject) -> None:
         own, rollout = await subject.read()
         if (target := own.status.weights.abortable) is None:
-            raise InvalidRequestError(f"fleet {fleet} has no version that can still be aborted; use undo")
+            raise InvalidRequestError(
+                f"fleet {fleet} has no version that can be aborted; "
+                "try again if one was asked for just now, or else use undo"
+            )
         await subject.merge(
             rollout,
             {"metadata": {"annotations": {ABORT_ANNOTATION: f"{own.metadata.uid}/{target.serial}"}}},

@@ -30,14 +30,19 @@ def next_spare(fleet: EngineFleet, spare: Spare | None, planned: Weights) -> Spa
     stored = fleet.status.weights
     if planned.serial < stored.serial:
         return spare
-    was_patch = fleet.spec.sync.method == "delta" and stored.target and stored.target.is_sent
-    return Spare(fleet.metadata.uid, planned.serial + 1) if was_patch and not planned.target else None
+    ends = _is_patch(fleet, planned.active) and planned.active != stored.active and not planned.target
+    return Spare(fleet.metadata.uid, planned.serial + 1) if ends else None
 
 
 def taken_spare(fleet: EngineFleet, planned: FleetStatus) -> Spare | None:
     """The spare, if the status has no other news than that a patch is being staged under it."""
     stored, target = fleet.status, planned.weights.target
-    if stored.weights.target or not (target and target.is_sent):
+    if stored.weights.target or not (target and _is_patch(fleet, target)):
         return None
     staging = stored.replace(weights=stored.weights.replace(target=target, phase="Staging"))
     return Spare(fleet.metadata.uid, target.serial, target) if planned == staging else None
+
+
+def _is_patch(fleet: EngineFleet, intent: Intent | None) -> bool:
+    """Not a broadcast, since its group is planned from the stored target."""
+    return fleet.spec.sync.method == "delta" and intent is not None and intent.is_sent
