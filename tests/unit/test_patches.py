@@ -53,11 +53,27 @@ def test_any_change_of_a_block_survives_its_encoding(dtype, size, data):
     old, new = np.zeros(size, f"u{block.width}"), np.zeros(size, f"u{block.width}")
     new[list(wanted)] = np.array(list(wanted.values()), new.dtype)
     positions = changes.differing(old, new)
-    change = changes.decode(
-        changes.encode(changes.Change(positions, new[positions])), len(new[positions]), block
-    )
+    (frame,) = changes.encode(changes.Change(positions, new[positions]))
+    change = changes.decode(frame.payload, frame.size, block)
     old[change.positions] += change.steps
     assert old.tolist() == new.tolist()
+
+
+@given(
+    st.dictionaries(
+        st.tuples(st.integers(0, 4), st.sampled_from([0, 1, 255, 256, 300, BLOCK_ELEMENTS - 1])),
+        st.sampled_from([1, 2, 8, 300, 65535]),
+        min_size=1,
+    )
+)
+def test_a_change_across_blocks_has_the_frames_of_each_block_alone(wanted):
+    numbers, places, steps = np.array([(*key, step) for key, step in sorted(wanted.items())]).T
+    steps = steps.astype("u2")
+    assert changes.encode(changes.Change(numbers * BLOCK_ELEMENTS + places, steps)) == [
+        frame._replace(number=number)
+        for number in np.unique(numbers)
+        for frame in changes.encode(changes.Change(places[numbers == number], steps[numbers == number]))
+    ]
 
 
 @pytest.mark.parametrize("share", [0, 0.001, 0.3, 0.5, 1])

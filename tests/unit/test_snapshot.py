@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from enginefleet.api.errors import InvalidWeightsError
+from enginefleet.client import comparing
 from enginefleet.client.snapshot import Snapshot
 from enginefleet.weights.folder import read_folder
 from enginefleet.weights.naming import match, pairs_of
-from enginefleet.weights.outline import Outline, TensorSpec
+from enginefleet.weights.outline import BLOCK_ELEMENTS, Outline, TensorSpec
 from tests.support.devices import DEVICES
 from tests.support.models import MOE, nudged
 
@@ -87,6 +88,37 @@ def test_advancing_in_place_equals_a_fresh_capture_and_can_be_undone(models, dev
     assert before != snapshot.digest == capture(stepped, outline).digest
     snapshot.undo()
     assert snapshot.digest == outline.digest(snapshot.chunks()) == before
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_devices_way_of_comparing_gives_the_hosts_patch(device, monkeypatch):
+    """One tensor has several runs of blocks: untouched, sparse, with one dense block, and dense."""
+    monkeypatch.setattr(comparing, "_RUN_BLOCKS", 3)
+    torch.manual_seed(0)
+    shares = torch.tensor([0, 0, 0, 0, 0.01, 0.2, 0.01, 1, 0, 0.9, 0.9, 0.9, 0.01, 0])
+    shares = torch.cat([shares.repeat_interleave(BLOCK_ELEMENTS), torch.ones(5)])
+    old = {"long": torch.rand(len(shares)).bfloat16(), "flags": torch.zeros(9, dtype=torch.uint8)}
+    new = {"long": old["long"] + (torch.rand(len(shares)) < shares) / 3, "flags": torch.eye(9)[2].byte()}
+    specs = [
+        TensorSpec(name="long", dtype="BF16", shape=shares.shape),
+        TensorSpec(name="flags", dtype="U8", shape=[9]),
+    ]
+    outline = Outline(files={}, tensors=specs)
+    ours, hosts = (Snapshot(outline, match(old.items(), outline), pinned=device != "cpu") for _ in range(2))
+    hosts.advance(match(new.items(), outline))
+
+    def reused(weights):
+        for name, tensor in weights.items():
+            yield name, (buffer := tensor.to(device, copy=True))
+            buffer.zero_()
+
+    monkeypatch.setattr(comparing.Comparer, "compare", comparing.Comparer.on_device)
+    spoiled = new["long"].index_fill(0, torch.tensor(4 * BLOCK_ELEMENTS), torch.nan)
+    with pytest.raises(InvalidWeightsError, match="NaN"):
+        ours.advance(match(reused(new | {"long": spoiled}), outline))
+    ours.advance(match(reused(new), outline))
+    assert torch.equal(ours.data, hosts.data)
+    assert list(ours.patch[1].patch(ours.patch[0])) == list(hosts.patch[1].patch(hosts.patch[0]))
 
 
 def test_weights_that_are_refused_halfway_leave_the_snapshot_as_it_was(saved):

@@ -3,25 +3,20 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from itertools import groupby
 
-import numpy as np
 import torch
 
-from enginefleet.weights.changes import Change, Positions, Values, differing, is_dense, pick, raw
+from enginefleet.client.comparing import Comparer, Find
+from enginefleet.weights.changes import Values, raw
 from enginefleet.weights.naming import Match
-from enginefleet.weights.outline import BLOCK_ELEMENTS, Block, Outline, block_hash
+from enginefleet.weights.outline import Block, Outline, block_hash
 from enginefleet.weights.patch import Frames, Header
-from enginefleet.weights.tensors import BITS, check_finite, to_values, torch_dtype
+from enginefleet.weights.tensors import check_finite, torch_dtype
 
 _THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4, 16)
-_GPU_BLOCKS = 16
-"""Compared at once on a GPU, which takes about 200 MiB there if all elements changed."""
-
-_Found = tuple[Block, Positions | slice, Values]
 
 
 class Snapshot:
@@ -52,15 +47,12 @@ class Snapshot:
     def advance(self, matches: Iterable[Match]) -> None:
         """Take new weights in place, keeping the patch. If they are refused, the snapshot stays as it was."""
         self.forget_patch()
-        frames = Frames()
+        frames, comparer = Frames(), Comparer(self.data)
         try:
             with ThreadPoolExecutor(_THREADS) as pool:
                 pending: deque[Future[None]] = deque()
                 for _, spec, tensor in matches:
-                    compare = (
-                        self._compare_on_host if tensor.device.type == "cpu" else self._compare_on_device
-                    )
-                    for find in compare(self._blocks.get(spec.name, []), tensor.reshape(-1)):
+                    for find in comparer.compare(self._blocks.get(spec.name, []), tensor.reshape(-1)):
                         pending.append(pool.submit(self._record, frames, find))
                         while len(pending) > 2 * _THREADS:
                             pending.popleft().result()
@@ -91,53 +83,20 @@ class Snapshot:
         check_finite(block.tensor, self._values(block))
         return block_hash(raw(self._values(block)))
 
-    def _compare_on_host(self, blocks: list[Block], flat: torch.Tensor) -> Iterator[Callable[[], _Found]]:
-        def find(block: Block, new: Values) -> _Found:
-            positions = differing(self._values(block), new)
-            return block, positions, pick(new, positions)
-
-        for block in blocks:
-            # Always a copy: a lazy stream may reuse its tensor before another thread gets to this block.
-            cast = flat[block.first : block.first + block.size].to(torch_dtype(block.tensor), copy=True)
-            yield partial(find, block, to_values(cast))
-
-    def _compare_on_device(self, blocks: list[Block], flat: torch.Tensor) -> Iterator[Callable[[], _Found]]:
-        """Only the snapshot crosses the bus, one way, and then the few elements that changed."""
-        for first in range(0, len(blocks), _GPU_BLOCKS):
-            group = blocks[first : first + _GPU_BLOCKS]
-            head, last, bits = group[0], group[-1], BITS[group[0].width]
-            old = (
-                self.data[head.start : last.start + last.nbytes].view(bits).to(flat.device, non_blocking=True)
-            )
-            new = flat[head.first : last.first + last.size].to(torch_dtype(head.tensor)).view(bits)
-            changed = (old != new).nonzero().squeeze(1)
-            positions, values = changed.cpu().numpy(), to_values(new[changed].cpu())
-            bounds = np.searchsorted(positions, np.arange(len(group) + 1) * BLOCK_ELEMENTS)
-            for block, start, end in zip(group, bounds, bounds[1:], strict=False):
-                found: _Found = block, positions[start:end] - (block.first - head.first), values[start:end]
-                if is_dense(end - start, block.size):
-                    whole = new[block.first - head.first :][: block.size]
-                    found = block, slice(None), to_values(whole.cpu())
-                yield partial(_as_it_is, found)
-
-    def _record(self, frames: Frames, find: Callable[[], _Found]) -> None:
-        block, positions, new = find()
-        values = self._values(block)
-        if len(new):
-            check_finite(block.tensor, new)
-            frames.add(block, Change(positions, new - pick(values, positions)))
-            values[positions] = new
-            self._hashes[block.number] = block_hash(raw(values))
+    def _record(self, frames: Frames, find: Find) -> None:
+        for block, values, change, new in find():
+            if len(new):
+                check_finite(block.tensor, new)
+                changed = frames.add(block, change)
+                values[change.positions] = new
+                for number in changed:
+                    self._hashes[number] = block_hash(raw(self._values(self.outline.blocks[number])))
 
     def _undo(self, frames: Frames) -> None:
         for block, change in frames.changes(self.outline):
             self._values(block)[change.positions] -= change.steps
             self._hashes[block.number] = block_hash(raw(self._values(block)))
         frames.close()
-
-
-def _as_it_is(found: _Found) -> _Found:
-    return found
 
 
 def _pin(owner: object, data: torch.Tensor) -> None:

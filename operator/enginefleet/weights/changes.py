@@ -5,6 +5,7 @@ patch exact for NaN, -0 and every type.
 """
 
 import threading
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from enginefleet.api.errors import CorruptPatchError
-from enginefleet.weights.outline import Block
+from enginefleet.weights.outline import BLOCK_ELEMENTS, Block
 
 Values = NDArray[Any]
 """Unsigned integers."""
@@ -49,6 +50,14 @@ class Change(NamedTuple):
         return old, new
 
 
+class Frame(NamedTuple):
+    number: int
+    """Of its block, counted from the one in which the positions begin."""
+    size: int
+    """In elements."""
+    payload: bytes
+
+
 def pick(values: Values, positions: Positions | slice) -> Values:
     return values[positions] if isinstance(positions, slice) else values.take(positions)  # Twice as fast.
 
@@ -71,27 +80,62 @@ def is_dense(changed: int, size: int) -> bool:
     return changed > size // 2
 
 
-def encode(change: Change) -> bytes:
-    steps = change.steps
+def encode(change: Change) -> list[Frame]:
+    """One frame for each changed block.
+
+    Positions may run on through the following blocks of a tensor, if none of those is dense. Threads that
+    work on single blocks would spend most of their time waiting for the interpreter lock.
+    """
+    positions, steps = change
     # Small steps in either direction become small numbers: 0, -1, 1, -2 turn into 0, 1, 2, 3.
     folded = (steps << 1) ^ -(steps >> (8 * steps.itemsize - 1))
-    if isinstance(change.positions, slice):
-        parts: list[Values] = _planes(folded)
-    else:
-        gaps = (np.diff(change.positions, prepend=-1) - 1).astype(_GAP)
-        folded -= 1  # No step is 0.
-        short = np.zeros(len(folded) + len(folded) % 2, np.uint8)
-        short[: len(folded)] = np.minimum(folded, _LONG_STEP)
-        parts = [
-            np.minimum(gaps, _LONG_GAP).astype(np.uint8),
-            short[::2] | (short[1::2] << 4),
-            *_planes(gaps[gaps >= _LONG_GAP] - _LONG_GAP),
-            *_planes(folded[folded >= _LONG_STEP] - _LONG_STEP),
-        ]
+    if isinstance(positions, slice):
+        return [Frame(0, len(steps), _compress(list(_planes(folded))))]
+    edges = block_edges(positions)
+    starts = edges[:-1]
+    gaps = np.empty(len(positions), _GAP)
+    np.subtract(positions[1:], positions[:-1], out=gaps[1:], casting="unsafe")
+    gaps -= 1
+    gaps[starts] = positions[starts] % BLOCK_ELEMENTS
+    folded -= 1  # No step is 0.
+    short_gaps, long_gaps, gap_edges = _capped(gaps, _LONG_GAP, edges)
+    short_steps, long_steps, step_edges = _capped(folded, _LONG_STEP, edges)
+    # Each step with the next one of its block. A block takes every other of these.
+    following = short_steps * 16
+    following[starts] = 0
+    short_steps[:-1] |= following[1:]
+    frames = []
+    for number, (start, end) in enumerate(pairwise(edges.tolist())):
+        if start < end:
+            parts = [
+                short_gaps[start:end],
+                short_steps[start:end:2].tobytes(),
+                *long_gaps[:, gap_edges[number] : gap_edges[number + 1]],
+                *long_steps[:, step_edges[number] : step_edges[number + 1]],
+            ]
+            frames.append(Frame(number, end - start, _compress(parts)))
+    return frames
+
+
+def block_edges(positions: Positions) -> Positions:
+    """Where each block's share of some positions begins, up to the last that has any, and where that ends."""
+    last = positions[-1] if len(positions) else 0
+    return positions.searchsorted(np.arange(0, last + BLOCK_ELEMENTS + 1, BLOCK_ELEMENTS))
+
+
+def _capped(numbers: Values, cap: int, edges: Positions) -> tuple[Values, Values, list[int]]:
+    """A byte for each number, the planes of what those lack that reach the cap, and the edges within them."""
+    long = (numbers >= cap).nonzero()[0]
+    short = numbers.astype(np.uint8)
+    short[long] = cap
+    return short, _planes(numbers.take(long) - cap), long.searchsorted(edges).tolist()
+
+
+def _compress(parts: list[Any]) -> bytes:
     stream, output = _contexts.compressor.compressobj(sum(map(len, parts))), []
-    for part in parts:
+    for part in filter(len, parts):
         # Each part gets a zstd block, and so a Huffman table, of its own.
-        output += [stream.compress(part.data), stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
+        output += [stream.compress(part), stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)]
     return b"".join([*output, stream.flush()])
 
 
@@ -124,6 +168,6 @@ def decode(payload: bytes, count: int, block: Block) -> Change:
     return Change(positions, (folded >> 1) ^ -(folded & 1))
 
 
-def _planes(values: Values) -> list[Values]:
+def _planes(values: Values) -> Values:
     """All first bytes, then all second bytes, and so on."""
-    return list(np.ascontiguousarray(values.view(np.uint8).reshape(-1, values.itemsize).T))
+    return np.ascontiguousarray(values.view(np.uint8).reshape(-1, values.itemsize).T)

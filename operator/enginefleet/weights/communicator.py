@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ import torch.distributed as dist
 
 from enginefleet.api.errors import GroupFailedError
 from enginefleet.api.group import Backend
+from enginefleet.weights.tensors import side_stream
 
 _POLL_SECONDS = 0.0005
 _CLEAN_UP_ONLY = "2"
@@ -83,7 +83,7 @@ class Communicator:
         if not self._nccl:
             return nullcontext()
         torch.cuda.set_device(self._device)
-        return torch.cuda.stream(_stream_of(self._device))
+        return side_stream(self._device)
 
     def _make_group(self, store: dist.Store, size: int) -> None:
         """gloo connects its ranks here, and NCCL in its first collective."""
@@ -129,9 +129,3 @@ class Communicator:
     def _check_not_aborted(self) -> None:
         if self._aborted.is_set():
             raise RuntimeError("aborted")
-
-
-@cache
-def _stream_of(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, because torch's allocator keeps the memory that a stream has used for that stream."""
-    return torch.cuda.Stream(device)

@@ -67,16 +67,20 @@ class Frames:
     def close(self) -> None:
         self._spool.close()
 
-    def add(self, block: Block, change: Change) -> None:
+    def add(self, block: Block, change: Change) -> list[int]:
+        """Keep all of a change that begins in this block, or none. Returns the changed blocks' numbers."""
         if not len(change.steps):
-            return
-        payload = changes.encode(change)
+            return []
+        frames, changed = changes.encode(change), int(np.count_nonzero(change.steps))
+        data = b"".join(frame.payload for frame in frames)
         with self._lock:
-            if os.pwrite(self._spool.fileno(), payload, self._end) != len(payload):
+            if os.pwrite(self._spool.fileno(), data, self._end) != len(data):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            self._frames[block.number] = len(change.steps), self._end, len(payload)
-            self._end += len(payload)
-            self.changed += int(np.count_nonzero(change.steps))
+            for number, count, payload in frames:
+                self._frames[block.number + number] = count, self._end, len(payload)
+                self._end += len(payload)
+            self.changed += changed
+        return [block.number + frame.number for frame in frames]
 
     def changes(self, outline: Outline) -> Iterator[tuple[Block, Change]]:
         for number, count, payload in self._in_order():

@@ -1,5 +1,9 @@
 """Between torch's tensors and a checkpoint's bare bits."""
 
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
 import torch
 
 from enginefleet.api.errors import InvalidWeightsError
@@ -29,6 +33,18 @@ def to_values(tensor: torch.Tensor) -> Values:
     """Of a tensor in host memory, without a copy."""
     values: Values = tensor.view(BITS[tensor.itemsize]).numpy().view(f"u{tensor.itemsize}")
     return values
+
+
+def side_stream(device: torch.device) -> AbstractContextManager[object]:
+    """For work that should neither wait for the device's other work nor hold it up."""
+    context: AbstractContextManager[object] = torch.get_device_module(device).stream(_stream_of(device))
+    return context
+
+
+@cache
+def _stream_of(device: torch.device) -> Any:
+    """Always the same, because torch's allocator keeps the memory that a stream has used for that stream."""
+    return torch.cuda.Stream(device) if device.type == "cuda" else None
 
 
 def check_finite(spec: TensorSpec, values: Values) -> None:
