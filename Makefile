@@ -1,14 +1,18 @@
-PYTHON ?= python3
+PYTHON_VERSION := $(shell cat .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 BIN := .venv/bin
 TORCH := $(shell grep '^torch==' requirements.lock)
 
 TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 BUILDER ?= docker
 ENGINES ?= vllm sglang trtllm
-PYTHON_BASE ?= docker.io/library/python:3.11-slim
+PYTHON_BASE ?= docker.io/library/python:$(PYTHON_VERSION)-slim
 vllm_BASE ?= docker.io/vllm/vllm-openai:v0.36.0
 sglang_BASE ?= docker.io/lmsysorg/sglang:v1.0.1
 trtllm_BASE ?= nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc29
+
+# uv compiles nothing, and without byte code each of the tests' many processes takes seconds longer to start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-engines test-others test-slow simulate bench lint generate lock images
 
@@ -64,14 +68,14 @@ generate: .venv/.complete
 	$(BIN)/python -m tools.generate
 
 lock: .venv/.complete
-	echo '$(TORCH)' | $(BIN)/uv pip compile --quiet --upgrade --extra dev --constraint - --no-header --no-annotate \
+	$(BIN)/uv pip compile --quiet --upgrade --extra dev --no-header --no-annotate \
 		--output-file requirements.lock pyproject.toml
 
 # pip picks torch, because pip's settings are where people name an index with its small CPU build.
-.venv/.complete: pyproject.toml requirements.lock
+.venv/.complete: .python-version pyproject.toml requirements.lock
 	@echo "Installing into .venv"
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
-	@$(PYTHON) -m venv .venv
+	@$(PYTHON) --version | grep -qF 'Python $(PYTHON_VERSION).' || { echo "Python $(PYTHON_VERSION) is needed: set PYTHON"; exit 2; }
+	@$(PYTHON) -m venv --clear .venv
 	@$(BIN)/python -m pip install --quiet --constraint requirements.lock uv
 	@$(BIN)/python -m pip download --quiet --no-deps --dest .venv/wheels '$(TORCH)'
 	@$(BIN)/uv pip install --quiet --python .venv --find-links .venv/wheels --constraint requirements.lock --editable '.[dev]'

@@ -47,13 +47,17 @@ class Instant(Simulated):
         return self._reply([(i, "word" * body["max_tokens"]) for i in range(body.get("n") or 1)])
 
 
-@contextmanager
-def engine(address, costs):
+def run_engine(address, costs):
     async def serve():
         async with Instant(address, costs).listening():
             await asyncio.Future()
 
-    process = multiprocessing.Process(target=lambda: uvloop.run(serve()))
+    uvloop.run(serve())
+
+
+@contextmanager
+def engine(address, costs):
+    process = multiprocessing.Process(target=run_engine, args=(address, costs))
     process.start()
     try:
         yield

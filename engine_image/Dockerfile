@@ -1,6 +1,6 @@
 # An engine's image: its makers' own, named by BASE, plus enginefleet. Built from the repository's root, by `make images`.
 ARG BASE
-ARG PYTHON_BASE=docker.io/library/python:3.11-slim
+ARG PYTHON_BASE=docker.io/library/python:3.14-slim
 
 FROM ${PYTHON_BASE} AS wheel
 WORKDIR /source

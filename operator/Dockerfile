@@ -1,5 +1,5 @@
 # The operator, the gateway and the store. Built from the repository's root, by `make images`.
-ARG PYTHON_BASE=docker.io/library/python:3.11-slim
+ARG PYTHON_BASE=docker.io/library/python:3.14-slim
 
 FROM ${PYTHON_BASE} AS wheel
 WORKDIR /source

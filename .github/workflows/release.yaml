@@ -51,7 +51,7 @@ jobs:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - uses: actions/setup-python@v6
-        with: {python-version: "3.11"}
+        with: {python-version-file: .python-version}
       - run: pip install --constraint requirements.lock hatchling && hatchling build
       - name: Package the chart, with these images as its default
         run: |

@@ -16,5 +16,5 @@ jobs:
       - uses: actions/checkout@v5
         with: {persist-credentials: false}
       - uses: actions/setup-python@v6
-        with: {python-version: "3.11"}
+        with: {python-version-file: .python-version}
       - run: .ci/run

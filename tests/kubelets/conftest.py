@@ -1,5 +1,4 @@
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,10 +13,8 @@ def site():
     if os.geteuid():
         pytest.skip("real kubelets need root")
     system = Path("/etc/os-release").read_text()
-    if not ("bookworm" in system and Path("/sys/fs/cgroup/memory").is_dir() and sys.version_info < (3, 12)):
-        pytest.fail(
-            "real kubelets are set up only for Debian 12 with cgroups v1 and Python 3.11", pytrace=False
-        )
+    if not ("bookworm" in system and Path("/sys/fs/cgroup/memory").is_dir()):
+        pytest.fail("real kubelets are set up only for Debian 12 with cgroups v1", pytrace=False)
     with Site.enclosed() as site:
         try:
             images.build_bases(site)

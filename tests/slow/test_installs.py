@@ -12,7 +12,7 @@ import pytest
 import yaml
 from uv import find_uv_bin
 
-from enginefleet.local.downloads import TORCH, install_from_conda_forge
+from enginefleet.local.downloads import install_python
 from enginefleet.local.home import Home
 from tests.support.cluster import Cluster, resource
 from tests.support.helm import ROOT
@@ -69,21 +69,20 @@ def wheel(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def newer_pythons(tmp_path_factory, wheel):
-    home, environments = Home.default(), []
+def older_pythons(tmp_path_factory, wheel):
+    environments = []
     for version in ("3.12", "3.13"):
-        folder = home.cache / f"python{version.replace('.', '')}"
-        asyncio.run(install_from_conda_forge(home, folder, [f"python={version}"]))
-        environments.append(Environment(tmp_path_factory.mktemp(version), folder / "bin" / "python"))
+        python = asyncio.run(install_python(Home.default(), version))
+        environments.append(Environment(tmp_path_factory.mktemp(version), python))
         uv("pip", "install", "--python", environments[-1].folder, f"enginefleet[local] @ {wheel}")
     return environments
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_it_joins_a_trainer_and_runs_a_fleet(route, wheel, newer_pythons, models, tmp_path):
+def test_it_joins_a_trainer_and_runs_a_fleet(route, wheel, older_pythons, models, tmp_path):
     source = wheel if route == "wheel" else f"git+{ROOT.as_uri()}"
     trainer = Environment(tmp_path / "trainer", sys.executable)
-    before, after = trainer.install(TORCH, "safetensors"), trainer.install(source)
+    before, after = trainer.install("torch", "safetensors"), trainer.install(source)
     assert before.items() <= after.items()
     assert not {"kopf", "obstore", "uvloop", "transformers"} & after.keys()
 
@@ -96,14 +95,14 @@ def test_it_joins_a_trainer_and_runs_a_fleet(route, wheel, newer_pythons, models
         cluster.apply(fleet)
         cluster.wait("fleet", "policy", "Ready", seconds=START_SECONDS)
         published = trainer.sample(cluster, "1", models.save(1))
-        for sample in (published, *(python.sample(cluster) for python in newer_pythons)):
+        for sample in (published, *(python.sample(cluster) for python in older_pythons)):
             assert_made_by(sample, {1: models.model(1)})
 
 
-def test_operator_gateway_and_agent_run_on_newer_pythons(newer_pythons, models):
-    """With no engine, whose build of torch is there for one Python only. The store is an agent too."""
+def test_operator_gateway_and_agent_run_on_older_pythons(older_pythons, models):
+    """With no engine, which has a Python of its own. The store is an agent too."""
     spec = {"replicas": 0, "model": {"source": models.source(0)}, "engine": {"type": "vllm"}}
-    for python in newer_pythons:
+    for python in older_pythons:
         with python.local_cluster() as cluster:
             cluster.apply(resource("EngineFleet", "policy", **spec))
             cluster.wait("fleet", "policy", "Ready", seconds=START_SECONDS)

@@ -168,7 +168,7 @@ async def running_ranks(
     driver = kind(config, session, free_port(HOST), checkpoint.outline, meeting)
     async with AsyncExitStack() as stack:
         model = store.scratch()
-        stack.push_async_callback(asyncio.to_thread, shutil.rmtree, model)
+        stack.push_async_callback(lambda: asyncio.to_thread(shutil.rmtree, model))
         with reporting_full_disk():
             await asyncio.to_thread(checkpoint.link_into, model)
         sockets = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="workers-")))

@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import aiohttp
 import msgspec
@@ -27,8 +27,6 @@ from enginefleet.transport.serving import events_of
 from enginefleet.weights.outline import Outline
 from enginefleet_engine.drivers.jobs import Job, Take, refuse
 from enginefleet_engine.drivers.lexicon import Lexicon, aside
-
-T = TypeVar("T")
 
 HOST = "127.0.0.1"
 COMPLETIONS, CHAT = OPENAI_PATHS
@@ -285,7 +283,7 @@ class Driver(ABC):
         async with self._open("POST", path, msgspec.json.encode(body), refusal) as response:
             return msgspec.json.decode(await response.read())
 
-    async def _stream(
+    async def _stream[T](
         self, path: str, body: Json, kind: msgspec.json.Decoder[T], take: Callable[[T], bool]
     ) -> None:
         async with self.post(path, body | {"stream": True}) as response:
@@ -294,7 +292,7 @@ class Driver(ABC):
                     if data != DONE and take(self.read(data, kind)):
                         return  # Which closes the connection, and so aborts the request.
 
-    def read(self, data: bytes, kind: msgspec.json.Decoder[T]) -> T:
+    def read[T](self, data: bytes, kind: msgspec.json.Decoder[T]) -> T:
         """An event of a stream. Both engines report a late failure as an event."""
         try:
             return kind.decode(data)

@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 import xxhash
@@ -20,13 +19,11 @@ from enginefleet.api.errors import InvalidRequestError, UnsupportedError
 from enginefleet.api.generation import Chat
 from enginefleet.weights.outline import Outline
 
-T = TypeVar("T")
-
 _CONTEXT_TOKENS = 8
 _THREADS = ThreadPoolExecutor(2, "lexicon")  # The default ones may all be busy with weights.
 
 
-def aside(work: Callable[[], T]) -> asyncio.Future[T]:
+def aside[T](work: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(_THREADS, work)
 
 

@@ -34,7 +34,7 @@ class Piece:
     def _span(self) -> Positions | None:
         """Where it starts and ends in the checkpoint tensor, if it is one stretch there and in `memory`."""
         is_stretch = self.source.is_contiguous() and self.target.is_contiguous()
-        return np.array([0, self.source.numel()]) + self.source.storage_offset() if is_stretch else None
+        return np.array([0, self.source.numel()]) + int(self.source.storage_offset()) if is_stretch else None
 
     def locate(self, positions: Positions, *columns: Values) -> list[Tensor]:
         """Of some rising positions in the checkpoint tensor: where in `memory` those are that land here,

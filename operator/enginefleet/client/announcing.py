@@ -5,7 +5,6 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TypeVar
 
 from enginefleet.api import errors
 from enginefleet.api.agent import HEARTBEAT_SECONDS
@@ -14,8 +13,6 @@ from enginefleet.api.publishing import PUBLISH_PATH, Published, PublishReply, Pu
 from enginefleet.api.revision import Publication
 from enginefleet.transport.calls import Peer, limit
 from enginefleet.transport.waiting import deadline
-
-T = TypeVar("T")
 
 PATIENCE = limit(6 * HEARTBEAT_SECONDS)
 _RETRY_SECONDS = 0.25
@@ -61,7 +58,7 @@ class Announcer:
             request = request.replace(continues=True)
         return served
 
-    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def patiently[T](self, call: Callable[[], Awaitable[T]]) -> T:
         """Every call is safe to repeat, so a lost gateway costs only time."""
         while True:
             try:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, Self, Unpack, overload
 
 from enginefleet.api.errors import InvalidRequestError
 from enginefleet.api.publishing import Published
@@ -20,9 +20,6 @@ from enginefleet.transport.waiting import cancel
 if TYPE_CHECKING:
     from enginefleet.weights.naming import Weights
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 
 class _Thread:
     """An event loop that keeps running between calls."""
@@ -33,7 +30,7 @@ class _Thread:
         self._thread = threading.Thread(target=self._loop.run_forever, name="enginefleet-client", daemon=True)
         self._thread.start()
 
-    def run(self, call: Coroutine[object, object, T]) -> T:
+    def run[T](self, call: Coroutine[object, object, T]) -> T:
         if threading.current_thread() is self._thread:
             call.close()
             raise RuntimeError("a callback cannot call its own Fleet, which waits for it")
@@ -75,7 +72,7 @@ class _Twin:
     _inner: Any
 
 
-def _blocking(
+def _blocking[**P, T](
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[_Twin, P], T]:
     @functools.wraps(method)
@@ -85,7 +82,7 @@ def _blocking(
     return call
 
 
-def _direct(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[_Twin, P], T]:
+def _direct[**P, T](method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[_Twin, P], T]:
     @functools.wraps(method)
     def call(twin: _Twin, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return method(twin._inner, *args, **kwargs)
@@ -107,7 +104,7 @@ class Conversation(_Twin):
     experience = _direct(AsyncConversation.experience)
 
 
-def _conversing(
+def _conversing[**P](
     method: Callable[Concatenate[Any, P], AsyncConversation],
 ) -> Callable[Concatenate[_Twin, P], Conversation]:
     @functools.wraps(method)
@@ -117,7 +114,7 @@ def _conversing(
     return call
 
 
-def _connecting(find: Callable[P, Coroutine[Any, Any, AsyncFleet]]) -> Callable[P, "Fleet"]:
+def _connecting[**P](find: Callable[P, Coroutine[Any, Any, AsyncFleet]]) -> Callable[P, "Fleet"]:
     @functools.wraps(find)
     def call(*args: P.args, **kwargs: P.kwargs) -> "Fleet":
         finding = find(*args, **kwargs)

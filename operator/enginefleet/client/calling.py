@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -16,8 +15,6 @@ from enginefleet.client.experience import Experience
 from enginefleet.client.pacing import Clock, Gate, Retry
 from enginefleet.client.sending import HttpRequest, Transport
 from enginefleet.transport.calls import ConnectionLost, error_in
-
-M = TypeVar("M", bound=Model)
 
 _MAX_IN_FLIGHT = 8192
 _GRACE_SECONDS = 5
@@ -108,7 +105,7 @@ class Caller:
         self._token = token
         self._transport = transport
 
-    async def ask(self, call: Call, name: str, path: str, body: bytes, reply: type[M]) -> M:
+    async def ask[M: Model](self, call: Call, name: str, path: str, body: bytes, reply: type[M]) -> M:
         """Requests to engines change nothing, so it is safe to send one again."""
         faults, lost, own_aborts = 0, False, 0
         cause: errors.FleetError | None = None
@@ -158,7 +155,7 @@ class Caller:
             raise cause
         await self.clock.sleep(seconds)
 
-    async def read(self, path: str, reply: type[M], seconds: float) -> M:
+    async def read[M: Model](self, path: str, reply: type[M], seconds: float) -> M:
         """At once, however many requests wait."""
         return self._parse(await self._exchange("GET", path, None, {}, seconds), reply)
 
@@ -199,7 +196,7 @@ class Caller:
             if left() <= 0:
                 raise self._late(call, cause)
 
-    async def _attempt(self, call: Call, name: str, path: str, body: bytes, reply: type[M]) -> M:
+    async def _attempt[M: Model](self, call: Call, name: str, path: str, body: bytes, reply: type[M]) -> M:
         left, began = min(max(self._left(call), 0.001), scheduling.MAX_TIMEOUT_SECONDS), self.clock.now()
         headers = {**call.headers, scheduling.ID_HEADER: name, scheduling.TIMEOUT_HEADER: f"{left:.3f}"}
         call.requests += 1
@@ -234,7 +231,7 @@ class Caller:
             raise errors.ForeignReplyError(f"{self.url} gave {self.tag} a reply that is meant for {tag}")
         return reply.body
 
-    def _parse(self, body: bytes, reply: type[M]) -> M:
+    def _parse[M: Model](self, body: bytes, reply: type[M]) -> M:
         try:
             return reply.model_validate_json(body)
         except ValidationError as error:

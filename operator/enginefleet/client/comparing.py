@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import batched
 from threading import Semaphore
 from typing import Any, NamedTuple
 
@@ -52,8 +53,7 @@ class Comparer:
         This thread only queues work for the GPU, so the bus stays busy while others fetch the results.
         """
         gpu = torch.get_device_module(flat.device)
-        for first in range(0, len(blocks), _RUN_BLOCKS):
-            run = blocks[first : first + _RUN_BLOCKS]
+        for run in map(list, batched(blocks, _RUN_BLOCKS)):
             old, new = self._old(run[0], run[-1]), flat[run[0].first : run[-1].first + run[-1].size]
             self._room.acquire()
             held, ready = [old.to(flat.device, non_blocking=True, copy=True)], gpu.Event()

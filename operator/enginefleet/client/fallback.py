@@ -5,14 +5,13 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import TypeAlias
 
 from enginefleet.api.errors import BadReplyError
 from enginefleet.api.generation import GenerateRequest
 from enginefleet.client.experience import Experience
 
-Samples: TypeAlias = Sequence[Experience | Sequence[Experience]]
-Fallback: TypeAlias = Callable[[list[GenerateRequest]], Samples | Awaitable[Samples]]
+type Samples = Sequence[Experience | Sequence[Experience]]
+type Fallback = Callable[[list[GenerateRequest]], Samples | Awaitable[Samples]]
 
 
 async def backfill(fallback: Fallback, requests: list[GenerateRequest]) -> list[list[Experience]]:

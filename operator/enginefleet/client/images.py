@@ -5,7 +5,7 @@ import io
 import os
 import re
 from pathlib import Path
-from typing import IO, Protocol, TypeAlias
+from typing import IO, Protocol
 
 from enginefleet.api.errors import InvalidRequestError
 
@@ -23,7 +23,7 @@ class _Pillow(Protocol):
     def save(self, fp: IO[bytes], format: str) -> None: ...
 
 
-Image: TypeAlias = bytes | str | os.PathLike[str] | _Pillow
+type Image = bytes | str | os.PathLike[str] | _Pillow
 
 
 def data_urls(images: object) -> list[str]:

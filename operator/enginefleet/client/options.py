@@ -1,7 +1,7 @@
 """What a call can be told. Each field's meaning is in docs/generation.md."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, Literal, Protocol, TypeAlias, TypedDict, TypeVar
+from typing import Literal, Protocol, TypedDict
 
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError
@@ -11,28 +11,24 @@ from enginefleet.api.errors import InvalidRequestError
 from enginefleet.api.generation import Chat
 from enginefleet.client.images import Image
 
-M = TypeVar("M", bound=Model)
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
-
 
 class _Array(Protocol):
     def tolist(self) -> list[int]: ...
 
 
-Tokens: TypeAlias = Sequence[int] | _Array
-Prompt: TypeAlias = str | Tokens | Chat
-Words: TypeAlias = Sequence[str | Sequence[int]]
+type Tokens = Sequence[int] | _Array
+type Prompt = str | Tokens | Chat
+type Words = Sequence[str | Sequence[int]]
 
 
-class PerPrompt(Generic[T_co]):
+class PerPrompt[T]:
     """In place of an option's value: one value for each prompt."""
 
-    def __init__(self, values: Iterable[T_co]) -> None:
-        self.values: Sequence[T_co] = list(values)
+    def __init__(self, values: Iterable[T]) -> None:
+        self.values: Sequence[T] = list(values)
 
 
-Each: TypeAlias = T | PerPrompt[T]
+type Each[T] = T | PerPrompt[T]
 
 
 class Sampling(TypedDict, total=False):
@@ -102,7 +98,7 @@ def whole_number(name: str, value: object, least: int, most: int = MAX_INT64) ->
     return int(number)
 
 
-def validated(kind: type[M], **fields: object) -> M:
+def validated[M: Model](kind: type[M], **fields: object) -> M:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

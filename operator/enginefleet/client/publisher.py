@@ -4,7 +4,6 @@ import asyncio
 import socket
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
 
 import torch
 from yarl import URL
@@ -18,8 +17,6 @@ from enginefleet.transport.calls import TRANSFER
 from enginefleet.weights.naming import Convert, Match, Pairs, match
 from enginefleet.weights.outline import Outline
 from enginefleet.weights.store import reporting_full_disk
-
-T = TypeVar("T")
 
 
 def current_gpu() -> int | None:
@@ -111,7 +108,7 @@ class Publisher:
         )
 
 
-async def _in_thread(work: Callable[[], T], gpu: int | None) -> T:
+async def _in_thread[T](work: Callable[[], T], gpu: int | None) -> T:
     """Even if cancelled, this returns only when the thread is done with the trainer's tensors."""
 
     def run() -> T:

@@ -6,7 +6,7 @@ import logging
 import operator
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from enginefleet.api.errors import InvalidRequestError
 from enginefleet.client.options import PerPrompt, Words, plain
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Rows: TypeAlias = "Sequence[str | bytes | Sequence[str | bytes]] | NDArray[Any]"
+type Rows = Sequence[str | bytes | Sequence[str | bytes]] | NDArray[Any]
 
 _LEAD = "\n"
 """Some tokenizers give a text's first word other ids than it has further on."""

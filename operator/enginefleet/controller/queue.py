@@ -5,19 +5,16 @@ import logging
 import random
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
-from typing import Generic, TypeVar
 
 from enginefleet.kube.client import KubeError
 from enginefleet.transport.waiting import cancel
-
-K = TypeVar("K", bound=Hashable)
 
 log = logging.getLogger(__name__)
 
 _MAX_RETRY_SECONDS = 30.0
 
 
-class Queue(Generic[K]):
+class Queue[K: Hashable]:
     def __init__(self, work: Callable[[K], Awaitable[float | None]]) -> None:
         """`work` returns the seconds until it wants to run again unasked, or None if the key is gone."""
         self._work = work

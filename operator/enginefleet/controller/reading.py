@@ -6,15 +6,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
 
 from enginefleet.api.base import Json, Resource, Status
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.group import WeightGroup
 from enginefleet.api.rollout import ModelRollout
 from enginefleet.kube.client import Kube
-
-R = TypeVar("R", EngineFleet, ModelRollout, WeightGroup)
 
 
 def resync_seconds(fleets: int) -> float:
@@ -94,7 +91,7 @@ class Reading:
         version = await self._kube.write_status(resource, status)
         self._own_writes.append(version)
 
-        def updated(each: R) -> R:
+        def updated[R: (EngineFleet, ModelRollout, WeightGroup)](each: R) -> R:
             if each.metadata.uid != resource.metadata.uid or not _is_later(version, each):
                 return each
             return each.replace(metadata=each.metadata.replace(resource_version=version), status=status)

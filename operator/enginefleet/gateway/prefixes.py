@@ -1,11 +1,8 @@
 """Which engines have seen the beginning of a prompt. It works on a request's bytes, and tokenises nothing."""
 
 from collections.abc import Hashable, Iterator
-from typing import Generic, TypeVar
 
 from xxhash import xxh3_64_intdigest
-
-E = TypeVar("E", bound=Hashable)
 
 _CUTS = [int(128 * 1.25**power) for power in range(57)]
 """The lengths at which prompts are compared. A match is thus found to four fifths of its length at least."""
@@ -13,7 +10,7 @@ _REMEMBERED = 1 << 16
 _MAX_HOLDERS = 32
 
 
-class Prefixes(Generic[E]):
+class Prefixes[E: Hashable]:
     def __init__(self) -> None:
         self._recent: dict[int, tuple[E, ...]] = {}
         self._older: dict[int, tuple[E, ...]] = {}

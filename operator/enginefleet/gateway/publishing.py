@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
 
 from aiohttp import web
 
@@ -23,8 +22,6 @@ from enginefleet.kube.client import Kind, KubeError, oldest_first
 from enginefleet.transport import serving
 from enginefleet.transport.agents import AgentLink
 from enginefleet.transport.calls import TRANSFER
-
-D = TypeVar("D", ModelRollout, WeightGroup)
 
 _POLL_SECONDS = agent.HEARTBEAT_SECONDS / 2
 _NOT_YET = re.compile(r'User ".*" cannot \w+ resource|not yet ready to handle request')
@@ -217,13 +214,15 @@ class Publishing:
             kind = errors.PublishRefusedError if is_final else errors.UnavailableError
             raise kind(f"the API server: {error}") from error
 
-    async def _read(self, kind: type[D], *names: str) -> list[D]:
+    async def _read[D: (ModelRollout, WeightGroup)](self, kind: type[D], *names: str) -> list[D]:
         """By name, since the right to list would show this gateway those of other fleets."""
         view = self._view
         found = [await view.kube.read(kind, view.namespace, name) for name in names]
         return [each for each in found if each and each.spec.fleet == view.name]
 
-    async def _put(self, fleet: EngineFleet, kind: type[D], existing: D | None, spec: Model) -> D:
+    async def _put[D: (ModelRollout, WeightGroup)](
+        self, fleet: EngineFleet, kind: type[D], existing: D | None, spec: Model
+    ) -> D:
         view = self._view
         if existing is None:
             metadata = {

@@ -7,7 +7,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Generic, TypeVar
 
 from enginefleet.api import errors
 from enginefleet.api.gateway import GatewaySpec
@@ -52,10 +51,8 @@ class Ticket:
 
 _Lane = tuple[str, int, int | None]
 
-T = TypeVar("T", bound=Ticket)
 
-
-class Scheduler(Generic[T]):
+class Scheduler[T: Ticket]:
     """A ticket is active on an engine, waits in a lane, or is parked until its version is served.
 
     There is a lane for each tag and demand. Lanes take turns by the samples that they have had.

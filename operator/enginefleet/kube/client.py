@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 from urllib.parse import quote
 from urllib.request import getproxies
 
@@ -19,8 +19,6 @@ from kubernetes.aio.client.configuration import Configuration
 
 from enginefleet.api.base import API_VERSION, Json, Resource, Status, timestamp
 from enginefleet.api.sockets import probing_socket
-
-R = TypeVar("R", bound=Resource)
 
 PAGE_SIZE = 200
 _REQUESTS_AT_ONCE = 48
@@ -75,7 +73,7 @@ def is_ready(pod: Json) -> bool:
     return ready and "deletionTimestamp" not in pod["metadata"]
 
 
-def oldest_first(resources: Iterable[R]) -> list[R]:
+def oldest_first[R: Resource](resources: Iterable[R]) -> list[R]:
     """Without those that are being deleted."""
     return sorted(
         (each for each in resources if not each.metadata.deletion_timestamp),
@@ -212,11 +210,11 @@ class Kube:
                 raise
             return None
 
-    async def read(self, resource: type[R], namespace: str, name: str) -> R | None:
+    async def read[R: Resource](self, resource: type[R], namespace: str, name: str) -> R | None:
         body = await self.get(Kind.of(resource).path(namespace, name))
         return resource.model_validate(body) if body else None
 
-    async def of_fleet(self, resource: type[R], namespace: str, fleet: str) -> list[R]:
+    async def of_fleet[R: Resource](self, resource: type[R], namespace: str, fleet: str) -> list[R]:
         """The rollouts or groups that name a fleet. The first, which is the oldest, is the one in force."""
         bodies = await self.items(Kind.of(resource).path(namespace), fieldSelector=f"spec.fleet={fleet}")
         return oldest_first(map(resource.model_validate, bodies))

@@ -1,5 +1,6 @@
 """Installing the control plane and the engines into the cache, once."""
 
+import asyncio
 import fcntl
 import shutil
 import subprocess
@@ -16,7 +17,8 @@ from enginefleet.local.home import Home, LocalError
 
 KUBERNETES = ("kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd=3.4.16")
 HELM = ("kubernetes-helm=4.2.0",)
-TORCH = "torch==2.13.0"
+ENGINE_PYTHON = "3.12"
+"""As in the makers' images. SGLang has no build for the Python that runs everything else."""
 
 
 @contextmanager
@@ -63,30 +65,28 @@ def engine_recipe(engine: str) -> Path:
     return Path(__file__).parent / "engines" / f"{engine}.txt"
 
 
+async def install_python(home: Home, version: str) -> Path:
+    folder = home.cache / f"python{version.replace('.', '')}"
+    await install_from_conda_forge(home, folder, [f"python={version}"])
+    return folder / "bin" / "python"
+
+
 def install_engine(home: Home, engine: str) -> Path:
     """A virtual environment with the maker's wheel. Returns the folder of its programs."""
-    folder, wheels = home.cache / "engines" / engine, home.cache / "wheels"
-    interpreter = Path(sys.executable).resolve()
-    with installing(folder, f"{interpreter} {TORCH} {engine_recipe(engine).read_text()}") as needed:
+    folder, wheels = home.cache / "engines" / engine, home.cache / "wheels" / engine
+    pins = engine_recipe(engine).read_text()
+    (torch,) = (pin for pin in pins.splitlines() if pin.startswith("torch=="))
+    with installing(folder, f"{ENGINE_PYTHON} {pins}") as needed:
         if needed:
-            tool = uv.find_uv_bin()
+            tool, interpreter = uv.find_uv_bin(), asyncio.run(install_python(home, ENGINE_PYTHON))
             install = (tool, "pip", "install", "--quiet", "--no-config", "--python", folder)
             _run(tool, "venv", "--quiet", "--no-config", "--python", interpreter, folder)
             # pip picks torch, because pip's settings are where people name an index with its small CPU build.
-            _run(
-                sys.executable,
-                "-m",
-                "pip",
-                "download",
-                "--quiet",
-                "--no-deps",
-                "--dest",
-                wheels / engine,
-                TORCH,
-            )
-            _run(*install, "--find-links", wheels / engine, TORCH)
+            pip = (sys.executable, "-m", "pip", "--python", folder)
+            _run(*pip, "download", "--quiet", "--no-deps", "--dest", wheels, torch)
+            _run(*install, "--find-links", wheels, torch)
             _run(*install, "--no-deps", "--requirement", engine_recipe(engine))
-            shutil.rmtree(wheels / engine)
+            shutil.rmtree(wheels)
     return folder / "bin"
 
 

@@ -5,7 +5,7 @@ import functools
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -14,8 +14,6 @@ from yarl import URL
 from enginefleet.api.base import Model
 from enginefleet.api.errors import Failure, FleetError, UnavailableError
 from enginefleet.api.sockets import probing_socket
-
-M = TypeVar("M", bound=Model)
 
 _CONNECT_SECONDS = 5
 _PARTING_SECONDS = 0.1
@@ -113,7 +111,7 @@ class Peer:
                 async with asyncio.timeout(_PARTING_SECONDS):
                     await stack.aclose()
 
-    async def call(
+    async def call[M: Model](
         self, method: str, path: str, reply: type[M], body: Model | None = None, **options: Any
     ) -> M:
         data = body.to_bytes() if body else None

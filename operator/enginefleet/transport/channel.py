@@ -2,15 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Generic, NoReturn, TypedDict, TypeVar
+from typing import NoReturn, TypedDict
 
 import msgspec
 from aiohttp import ClientWebSocketResponse, WSMsgType, web
 
 from enginefleet.transport.waiting import race
-
-In = TypeVar("In")
-Out = TypeVar("Out")
 
 
 class _Options(TypedDict):
@@ -22,7 +19,7 @@ SOCKET_OPTIONS = _Options(heartbeat=30, max_msg_size=0)
 """The heartbeat ends a connection whose other side reads nothing, and so bounds what piles up for it."""
 
 
-class Channel(Generic[In, Out]):
+class Channel[In, Out]:
     def __init__(
         self, socket: web.WebSocketResponse | ClientWebSocketResponse, decode: Callable[[bytes], list[In]]
     ) -> None:

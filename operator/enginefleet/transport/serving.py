@@ -10,7 +10,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 import aiohttp
 import msgspec
@@ -23,8 +22,6 @@ from enginefleet.api import errors
 from enginefleet.api.base import Json, Model, describe
 from enginefleet.api.names import POD_IP_ENV, TLS_ENV, TOKENS_ENV, Token
 from enginefleet.transport import logs, metrics, tls
-
-M = TypeVar("M", bound=Model)
 
 MAX_BODY_BYTES = 32 << 20
 HEADERS = web.RequestKey("headers", dict[str, str])
@@ -125,11 +122,11 @@ async def _report(request: web.Request, error: errors.FleetError) -> web.StreamR
     return stream
 
 
-async def parse(request: web.Request, kind: type[M]) -> M:
+async def parse[M: Model](request: web.Request, kind: type[M]) -> M:
     return decode(await request.read(), kind)
 
 
-def decode(body: bytes, kind: type[M]) -> M:
+def decode[M: Model](body: bytes, kind: type[M]) -> M:
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:

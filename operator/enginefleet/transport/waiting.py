@@ -3,11 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
 
 from enginefleet.api.errors import FleetError
-
-T = TypeVar("T")
 
 
 class Changes:
@@ -23,13 +20,13 @@ class Changes:
     async def next(self) -> None:
         await self._next.wait()
 
-    async def until(self, probe: Callable[[], T | None]) -> T:
+    async def until[T](self, probe: Callable[[], T | None]) -> T:
         """The first true value of `probe`, which is asked now and after each change."""
         while not (value := probe()):
             await self.next()
         return value
 
-    async def within(self, seconds: float, probe: Callable[[], T | None]) -> T | None:
+    async def within[T](self, seconds: float, probe: Callable[[], T | None]) -> T | None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 return await self.until(probe)
@@ -59,7 +56,7 @@ async def race(*runners: Coroutine[object, object, object]) -> None:
         task.result()
 
 
-async def together(*runners: Coroutine[object, object, T]) -> list[T]:
+async def together[T](*runners: Coroutine[object, object, T]) -> list[T]:
     """All their results. The first failure cancels the others, and is raised as it is."""
     tasks = [asyncio.create_task(runner) for runner in runners]
     try:

@@ -1,13 +1,9 @@
 """The headers of patches and parcels: JSON in one zstd frame, with a limit on what it may unpack to."""
 
-from typing import TypeVar
-
 import zstandard
 from pydantic import ValidationError
 
 from enginefleet.api.base import Model, describe
-
-M = TypeVar("M", bound=Model)
 
 MAX_HEADER_BYTES = 256 << 20
 
@@ -17,7 +13,7 @@ def pack(header: Model) -> bytes:
     return zstandard.ZstdCompressor(write_checksum=True).compress(text)
 
 
-def unpack(packed: bytes, kind: type[M]) -> M:
+def unpack[M: Model](packed: bytes, kind: type[M]) -> M:
     """Raises ValueError with the cause."""
     try:
         if not 0 < zstandard.frame_content_size(packed) <= MAX_HEADER_BYTES:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from enginefleet.api.agent import Goal
 from enginefleet.api.base import Status, seconds_of
@@ -27,7 +26,6 @@ from enginefleet.controller.plan.status import Verdict
 from enginefleet.controller.plan.versions import plan_weights
 
 Dependent = ModelRollout | WeightGroup
-D = TypeVar("D", ModelRollout, WeightGroup)
 
 _MAX_NAMES = 8
 
@@ -167,7 +165,9 @@ def plan_without_fleet(dependent: Dependent, now: str) -> Status:
     return _say(dependent, cleared, verdict, now)
 
 
-def _in_force(seen: Observation, dependents: Sequence[D]) -> tuple[D | None, list[tuple[D, Status]]]:
+def _in_force[D: (ModelRollout, WeightGroup)](
+    seen: Observation, dependents: Sequence[D]
+) -> tuple[D | None, list[tuple[D, Status]]]:
     """The one that counts, and a status for each of the others."""
     chosen: D | None = None
     refused: list[tuple[D, Status]] = []

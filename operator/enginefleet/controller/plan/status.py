@@ -1,7 +1,7 @@
 """What each resource tells its readers. Nothing here changes with the number of engines that are done."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from enginefleet.api.adapters import AdapterStatus
 from enginefleet.api.base import Condition, Status
@@ -13,8 +13,6 @@ from enginefleet.api.rollout import HISTORY_LENGTH, ModelRollout, RolloutStatus
 from enginefleet.controller.plan.engines import Engine
 from enginefleet.controller.plan.group import being_sent
 from enginefleet.controller.plan.restarts import Restarts
-
-S = TypeVar("S", bound=Status)
 
 
 class Verdict(NamedTuple):
@@ -29,7 +27,7 @@ class Verdict(NamedTuple):
         return cls("Stalled", failure.reason, failure.message)
 
 
-def with_verdict(status: S, verdict: Verdict, generation: int, now: str) -> S:
+def with_verdict[S: Status](status: S, verdict: Verdict, generation: int, now: str) -> S:
     def condition(kind: Literal["Ready", "Reconciling", "Stalled"]) -> Condition:
         holds: Literal["True", "False"] = "True" if kind == verdict.state else "False"
         old = status.condition(kind)

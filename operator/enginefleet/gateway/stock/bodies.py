@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from aiohttp import web
 from pydantic import ConfigDict, Field
@@ -29,10 +29,7 @@ class Body(Model):
     model_config = ConfigDict(alias_generator=None, coerce_numbers_to_str=True)
 
 
-B = TypeVar("B", bound=Body)
-
-
-async def parse(request: web.Request, kind: type[B]) -> B:
+async def parse[B: Body](request: web.Request, kind: type[B]) -> B:
     """Clients send nothing, `null` or `{}` where all fields have defaults."""
     data = (await request.read()).strip()
     return serving.decode(b"{}" if data in (b"", b"null") else data, kind)

@@ -9,7 +9,7 @@ import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, NoReturn, TypeVar
+from typing import Any, BinaryIO, NoReturn
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, MissingMandatoryValue, OmegaConfBaseException
@@ -22,7 +22,6 @@ from enginefleet.manifests.limits import explaining_yaml, read_limited
 MAX_VALUES = 10_000  # OmegaConf's default, and so Trinity's.
 MAX_RESOLVING_SECONDS = 2
 
-T = TypeVar("T")
 _LIKE_OMEGACONF = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
@@ -55,12 +54,12 @@ class Section:
         """The settings with nothing resolved."""
         return OmegaConf.to_container(self._node)  # type: ignore[return-value]
 
-    def take(self, key: str, kind: type[T]) -> T | None:
+    def take[T](self, key: str, kind: type[T]) -> T | None:
         """Reads a setting that the manifests carry over."""
         self._used.add(key)
         return self.peek(key, kind)
 
-    def peek(self, key: str, kind: type[T]) -> T | None:
+    def peek[T](self, key: str, kind: type[T]) -> T | None:
         """Reads a setting that still counts as left out."""
         with _explaining(self.field(key)):
             value = self._child(key)
