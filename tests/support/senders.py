@@ -71,10 +71,10 @@ class Sender:
         with patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
             self._join(size)
 
-    def _listen(self, size, **options):
+    def _listen(self, size):
         self._socket.listen()
         self._store = dist.TCPStore(
-            HOST, self.port, size, True, _TIMEOUT, master_listen_fd=self._socket.detach(), **options
+            HOST, self.port, size, True, _TIMEOUT, master_listen_fd=self._socket.detach()
         )
 
     def send(self, broadcasts):
@@ -118,7 +118,7 @@ class VllmSender(Sender):
     wire = "vllm"
 
     def _join(self, size):
-        self._listen(size, use_libuv=False)
+        self._listen(size)
         if self.backend == "nccl":
             self._group = _BareNccl(self._store, size)
         else:
