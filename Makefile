@@ -14,25 +14,31 @@ trtllm_BASE ?= nvcr.io/nvidia/tensorrt-llm/release:1.3.0rc29
 # uv compiles nothing, and without byte code each of the tests' many processes takes seconds longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-engines test-others test-slow simulate bench lint generate lock images
+.PHONY: demo test test-vllm test-sglang test-cluster test-others test-slow simulate bench lint generate lock images
 
 ## Serve a model from two real engines and train it live. ENGINE=sglang picks the other; KEEP=1 leaves it running.
 demo: .venv/.complete
 	@$(BIN)/python examples/demo.py $(if $(ENGINE),--engine $(ENGINE)) $(if $(KEEP),--keep)
 
-## Everything that CI runs, in two halves at once, since each spends much of its time waiting. ARGS picks some tests.
+## Everything that CI runs, two parts at a time, since each spends much of its time waiting. ARGS picks some tests.
 test: .venv/.complete
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else
-	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-engines test-others
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-vllm test-cluster test-sglang test-others
 endif
 
-test-engines: .venv/.complete
-	$(BIN)/pytest tests/engines
+test-vllm: .venv/.complete
+	$(BIN)/pytest tests/engines -k 'not [sglang'
+
+test-sglang: .venv/.complete
+	$(BIN)/pytest tests/engines -k '[sglang'
+
+test-cluster: .venv/.complete
+	$(BIN)/pytest tests/cluster
 
 test-others: lint
-	$(BIN)/pytest --ignore tests/engines
+	$(BIN)/pytest --ignore tests/engines --ignore tests/cluster
 
 ## The long cases on real engines.
 test-slow: .venv/.complete

@@ -101,7 +101,8 @@ class SglangSender(Sender):
     def close(self):
         # torch would keep its sockets open, and destroys only the groups of a process with a default one.
         world = distributed_c10d._world
-        for table in (world.pg_map, world.pg_names, world.pg_backend_config, world.pg_to_tag):
+        own = [each for each in vars(world).values() if isinstance(each, dict)]
+        for table in (world.pg_map, world.pg_names, world.pg_backend_config, world.pg_to_tag, *own):
             table.pop(self._group, None)
         for groups in world.tags_to_pg.values():
             groups[:] = [group for group in groups if group is not self._group]
