@@ -12,15 +12,14 @@ _RUSH_SECONDS = 10
 class Pace:
     """News of many engines is followed by a pause, in which more of it gathers."""
 
-    def __init__(self, least_seconds: float = 0) -> None:
-        self._least_seconds = least_seconds
+    def __init__(self) -> None:
         self._quiet_until = 0.0
 
     def left(self) -> float:
         return max(self._quiet_until - time.monotonic(), 0)
 
     def note(self, engines: int) -> None:
-        self._quiet_until = time.monotonic() + max(engines * _ENGINE_SECONDS, self._least_seconds)
+        self._quiet_until = time.monotonic() + engines * _ENGINE_SECONDS
 
 
 class Rush:

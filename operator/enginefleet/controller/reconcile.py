@@ -38,8 +38,6 @@ from enginefleet.transport.agents import AgentLinks
 
 _REFUSED_SECONDS = 5.0
 _QUICK_SECONDS = 1.0
-_ROUTES_SECONDS = 0.025
-"""A small patch is staged everywhere by then, and new routes for it would only delay its commit."""
 _HEADCOUNT = {"replicas", "ready_replicas", "engines", "conditions"}
 
 
@@ -83,7 +81,7 @@ class Reconciler:
         self._told: Told = {}
         self._progress: tuple[object, float] = None, 0
         self._sent: Weights | None = None
-        self._goal_pace, self._status_pace = Pace(_ROUTES_SECONDS), Pace()
+        self._goal_pace, self._status_pace = Pace(), Pace()
         self._publish = 0, 0.0
         self._spare: Spare | None = None
         self._fence: tuple[int, float] | None = None
