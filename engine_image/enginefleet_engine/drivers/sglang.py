@@ -80,6 +80,8 @@ class SglangDriver(Driver):
         }
         if config.bundle.device == "cpu":
             variables["SGLANG_USE_CPU_ENGINE"] = "1"
+            # Its ranks use NCCL if they can load it, even on a CPU, and torch's CUDA build brings it along.
+            variables["SGLANG_NCCL_SO_PATH"] = os.devnull
             if config.shape.ranks > 1:
                 cores = sorted(os.sched_getaffinity(0))
                 bound = (str(cores[rank % len(cores)]) for rank in range(config.shape.ranks))
