@@ -1,5 +1,7 @@
 """The guarantees of docs/architecture.md that must hold at every moment. ending.py has those of the end."""
 
+from weakref import WeakKeyDictionary
+
 import msgspec
 
 from enginefleet.api.errors import EngineFailedError, GenerationAbortedError
@@ -23,6 +25,8 @@ class Guarantees:
         self._world = world
         self._bound = {}
         self._told = {}
+        self._committed = {}
+        self._served = WeakKeyDictionary()
         self._said = None
         world.api.listeners.append(self._on_change)
 
@@ -32,13 +36,22 @@ class Guarantees:
         if bound != (stamp.version, engine.weights):
             meant = short(bound[1]) if bound else "nothing"
             fail(WRONG_WEIGHTS, f"{pod.host} serves {short(engine.weights)} as {stamp}, which is {meant}")
+        if stamp.serial < self._served.get(engine, 0):
+            fail(WRONG_WEIGHTS, f"{pod.host} has returned to {stamp}, whose cache holds later weights' work")
+        self._served[engine] = stamp.serial
         if reported is not None and stamp not in reported:
             fail(WRONG_WEIGHTS, f"{pod.host} made a token with {stamp}, and reports {reported}")
 
     def on_goal(self, pod, goal):
+        serial = goal.serve.revision.serial if goal.serve else 0
+        if 0 < self._committed.get(pod.fleet, 0) < serial:
+            self._world.request()  # It meets the commit, and gives the gateway a lease.
+        self._committed[pod.fleet] = max(self._committed.get(pod.fleet, 0), serial)
         for revision in (each.revision for each in (goal.serve, goal.stage) if each):
             if not self._told.setdefault((pod.fleet, revision.serial), revision).means(revision):
                 self._world.fail(WRONG_WEIGHTS, f"agents are told two things of serial {revision.serial}")
+            if revision.published and revision.digest:
+                self._bind(pod.fleet, revision.to_json())  # A spare serial is served before it is stored.
 
     def on_admission(self, pod, stamp, completed):
         if stamp.serial < completed:
@@ -81,12 +94,8 @@ class Guarantees:
         if said != self._said:
             self._said = said
             world.note(f"status: {said}")
-            if active and weights.get("phase") == "Committing":
-                world.request()  # It meets the commit, and gives the gateway a lease.
         for revision in (each for each in (active, target) if each and "digest" in each):
-            content = revision["version"], revision["digest"]
-            if self._bound.setdefault((fleet, revision["serial"]), content) != content:
-                world.fail(WRONG_WEIGHTS, f"serial {revision['serial']} is given out twice")
+            self._bind(fleet, revision)
         serial, before = active["serial"] if active else 0, self.completed.get(fleet, 0)
         if serial < before:
             world.fail(STALE_ENGINE, f"the active serial falls from {before} to {serial}")
@@ -95,6 +104,11 @@ class Guarantees:
             self.completed[fleet] = serial
             for _ in range(2 if before else 1):
                 world.request()  # The worst moment for them.
+
+    def _bind(self, fleet, revision):
+        content = revision["version"], revision["digest"]
+        if self._bound.setdefault((fleet, revision["serial"]), content) != content:
+            self._world.fail(WRONG_WEIGHTS, f"serial {revision['serial']} is given out twice")
 
 
 def _name(revision):

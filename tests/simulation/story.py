@@ -78,7 +78,7 @@ class User:
 
     def act(self):
         own = (
-            {self.publish: 10, self._resume: 2, self._publish_as_replaced: 1}
+            {self.publish: 7, self._train: 5, self._resume: 2, self._publish_as_replaced: 1}
             if self.trains
             else {self._roll_out: 9, self._revert: 2, self._steer: 2}
         )
@@ -134,6 +134,11 @@ class User:
         self.start_trainer()
         self._version = max(self._version - 2, 0)
         self.publish(rewind=True)
+
+    def _train(self):
+        """One right after the other, so that the later ones take spare serials."""
+        for _ in range(3):
+            self.publish()
 
     def _publish_as_replaced(self):
         self.publish(trainer=next((each for each in self.trainers if each.process.alive), None))

@@ -74,7 +74,7 @@ def test_the_writes_for_a_version_do_not_grow_with_the_engines(method, monkeypat
     assert 0 < simulate(0, lambda world: story(world, 12)) <= simulate(0, lambda world: story(world, 2))
 
 
-def test_a_steady_trainer_costs_four_writes_a_version_and_no_read_of_its_rollout():
+def test_a_steady_trainer_costs_three_writes_a_version_and_no_read_of_its_rollout():
     async def story(world):
         user, calls, handle = await serving(world, "delta", 2), [], world.api.handle
         await user.publish("good")
@@ -84,7 +84,7 @@ def test_a_steady_trainer_costs_four_writes_a_version_and_no_read_of_its_rollout
         await asyncio.sleep(1)
         return [method for method, path in calls if method != "GET" or "modelrollouts" in path]
 
-    assert simulate(0, story) == ["PATCH", "PUT", "PUT", "PUT"]
+    assert simulate(0, story) == ["PATCH", "PUT", "PUT"]
 
 
 def test_the_states_of_past_versions_leave_nothing_in_pydantics_cache():

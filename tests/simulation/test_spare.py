@@ -1,10 +1,12 @@
-"""A patch is staged under a serial that was set aside for it, and nothing else ever gets that serial."""
+"""A patch is staged and committed under a serial that was set aside for it, and nothing else ever gets that serial."""
 
 import asyncio
 
 import pytest
 
+from enginefleet.api.agent import Goal
 from enginefleet.controller import reconcile
+from enginefleet.controller.plan import versions
 from tests.simulation import ending, guarantees
 from tests.simulation.checkpoints import digest_of
 from tests.simulation.story import serving
@@ -51,12 +53,59 @@ def test_other_weights_of_the_same_version_get_another_serial(meanwhile):
 
 def test_the_simulation_notices_a_spare_that_is_used_twice(monkeypatch):
     def still_free(*arguments):
-        return (spare := real(*arguments)) and spare._replace(taken_by=None)
+        return (spare := real(*arguments)) and spare._replace(unwritten=None)
 
     real = reconcile.taken_spare
     monkeypatch.setattr(reconcile, "taken_spare", still_free)
     with pytest.raises(ViolationError, match=guarantees.WRONG_WEIGHTS):
         simulate(0, resuming("nothing"))
+
+
+def crashing_in_the_commit(meanwhile):
+    """An engine serves version 2 as serial 3, which no status shows. Returns what it serves from then on."""
+
+    async def story(world):
+        user, stamps = await serving(world, "delta", 2), []
+        await user.publish("good")
+        await asyncio.sleep(1)
+        user.publish("good")
+        agent = next(pod.agent for pod in world.nodes.pods.values() if pod.engine)
+        while agent.state().wanted != 3:
+            await asyncio.sleep(0.0001)
+        world.kill_operator(world.operators[0].process, back_in=3)
+        await asyncio.sleep(2)
+        assert (world.fleet.status.weights.serial, world.fleet.status.weights.target) == (3, None)
+        if meanwhile != "nothing":
+            user.trainers[0].process.kill()
+            world.delete("modelrollouts")
+        if meanwhile == "a version that never comes":
+            (second := Trainer(world, "second")).publish(3, digest_of("good", 99))
+            await asyncio.sleep(0.5)
+            second.process.kill()
+        for _ in range(10_000):
+            if (stamp := (agent.gate.live.version, agent.gate.live.serial)) not in stamps:
+                stamps.append(stamp)
+            await asyncio.sleep(0.001)
+        active = world.fleet.status.weights.active
+        assert all(pod.agent.gate.live == active.stamp for pod in world.nodes.pods.values() if pod.engine)
+        return stamps
+
+    return story
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "end"),
+    [("nothing", (2, 4)), ("no rollout", (1, 4)), ("a version that never comes", (1, 5))],
+)
+def test_engines_leave_a_forgotten_spare_for_a_new_serial(meanwhile, end):
+    assert simulate(0, crashing_in_the_commit(meanwhile)) == [(2, 3), end]
+
+
+def test_the_simulation_notices_an_engine_that_returns_to_a_serial(monkeypatch):
+    monkeypatch.setattr(Goal, "after", lambda goal, _: goal)
+    monkeypatch.setattr(versions, "_has_strayed", lambda *_: False)
+    with pytest.raises(ViolationError, match="has returned to"):
+        simulate(0, crashing_in_the_commit("no rollout"))
 
 
 def test_a_patch_that_takes_its_time_shows_in_the_status_after_a_second():

@@ -76,7 +76,8 @@ class StandIn:
 
     def set_goal(self, goal):
         """As a real agent, it reports that it has the goal before it has done anything about it."""
-        self._goal, wanted = goal, goal.serve.revision.serial if goal.serve else 0
+        self._goal = goal = goal.after(self._goal)
+        wanted = goal.serve.revision.serial if goal.serve else 0
         self._report(goal=goal.id, term=goal.term, floor=goal.floor, wanted=wanted)
         asyncio.get_running_loop().call_later(0.001, self._work)
 

@@ -59,7 +59,7 @@ class Agent:
             raise VersionConflictError("this goal is from an operator that no longer leads")
         if goal.serial < self.context.goal.serial or goal.floor < self.context.goal.floor:
             raise VersionConflictError("this goal is older than the one that the agent follows")
-        self.context.goal = goal
+        self.context.goal = goal.after(self.context.goal)
         self.gate.floor = goal.floor
         self._retarget()
         self.context.changes.notify()

@@ -115,6 +115,11 @@ class Goal(Model):
     followers: tuple[str, ...] = ()
     """The agents of the engine's other pods, by node rank, once all of them run."""
 
+    def after(self, last: "Goal") -> "Goal":
+        """An agent never returns to a serial: requests of that time have cached what later weights made."""
+        is_back = self.serve and last.serve and self.serve.revision.serial < last.serve.revision.serial
+        return self.replace(serve=last.serve) if is_back else self
+
 
 class Staged(Model):
     serial: int

@@ -20,7 +20,7 @@ from enginefleet.controller.plan.goals import plan_goals
 from enginefleet.controller.plan.group import group_obstacle, plan_group
 from enginefleet.controller.plan.placement import Company, engine_statuses
 from enginefleet.controller.plan.restarts import Restarts
-from enginefleet.controller.plan.spare import Spare, next_spare, with_spare_unused
+from enginefleet.controller.plan.spare import Spare, next_spare, with_spare
 from enginefleet.controller.plan.spreading import Course
 from enginefleet.controller.plan.status import Verdict
 from enginefleet.controller.plan.versions import plan_weights
@@ -69,7 +69,7 @@ def plan_fleet(seen: Observation) -> Plan:
     before = fleet.status.weights
     course = _course(rollout, seen)
     intent = rollout.spec.intent if rollout else None
-    basis = with_spare_unused(fleet, seen.spare, intent)
+    basis = with_spare(fleet, seen.spare)
     weights = plan_weights(spec, basis, intent, engines, fenced=seen.fenced, course=course)
     adapters, serial = plan_adapters(spec, fleet.status.adapters, weights.serial, engines)
     spare = next_spare(fleet, seen.spare, weights.replace(serial=serial))

@@ -1,7 +1,7 @@
-"""A serial that is set aside for a trainer's next patch, so that staging it takes no write of the status.
+"""A serial that is set aside for a trainer's next patch, so that only the patch's end takes a write.
 
 It is stored with the end of the patch before. Only the operator that stored it may use it, and for one
-publish. After any doubt it is forgotten, which leaves a gap in the serials.
+publish. After any doubt it is forgotten, which leaves a gap in the serials, and maybe engines that serve it.
 """
 
 from typing import NamedTuple
@@ -13,15 +13,15 @@ from enginefleet.api.revision import Intent, Weights
 class Spare(NamedTuple):
     fleet_uid: str
     serial: int
-    taken_by: Intent | None = None
+    unwritten: Weights | None = None
+    """The record as agents have heard it, once a patch has taken the serial."""
 
 
-def with_spare_unused(fleet: EngineFleet, spare: Spare | None, intent: Intent | None) -> Weights:
-    """The record to plan from. Its next serial is the spare, if that may be used."""
+def with_spare(fleet: EngineFleet, spare: Spare | None) -> Weights:
+    """The record to plan from."""
     weights = fleet.status.weights
-    is_last = spare and (spare.fleet_uid, spare.serial) == (fleet.metadata.uid, weights.serial)
-    if spare and is_last and (spare.taken_by is None or spare.taken_by.means(intent)):
-        return weights.replace(serial=spare.serial - 1)
+    if spare and (spare.fleet_uid, spare.serial) == (fleet.metadata.uid, weights.serial):
+        return spare.unwritten or weights.replace(serial=spare.serial - 1)
     return weights
 
 
@@ -35,12 +35,12 @@ def next_spare(fleet: EngineFleet, spare: Spare | None, planned: Weights) -> Spa
 
 
 def taken_spare(fleet: EngineFleet, planned: FleetStatus) -> Spare | None:
-    """The spare, if the status has no other news than that a patch is being staged under it."""
-    stored, target = fleet.status, planned.weights.target
-    if stored.weights.target or not (target and _is_patch(fleet, target)):
+    """The spare, if the status has no other news than that a patch is staged or committed under it."""
+    stored, target, phase = fleet.status, planned.weights.target, planned.weights.phase
+    if stored.weights.target or not (target and _is_patch(fleet, target)) or phase == "Spreading":
         return None
-    staging = stored.replace(weights=stored.weights.replace(target=target, phase="Staging"))
-    return Spare(fleet.metadata.uid, target.serial, target) if planned == staging else None
+    is_all = planned == stored.replace(weights=stored.weights.replace(target=target, phase=phase))
+    return Spare(fleet.metadata.uid, target.serial, planned.weights) if is_all else None
 
 
 def _is_patch(fleet: EngineFleet, intent: Intent | None) -> bool:
