@@ -41,7 +41,7 @@ async def large(shape, model, folder, options):
             figures.add({"fleetBytes": await running.largest_object(site)})
             figures.add({"operatorMiB": running.peak_mib(site.operator)})
             async with running.successor(site, shape) as operator:
-                figures.add(await running.idling(site, operator))
+                figures.add(await running.idling(site, operator, shape))
                 figures.add({"restartedOperatorMiB": running.peak_mib(operator)})
     return figures
 

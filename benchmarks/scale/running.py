@@ -18,17 +18,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.harness import require
 from benchmarks.scale.site import FLEETS, child, cpu_seconds
 from enginefleet.api import names
+from enginefleet.controller.reading import resync_seconds
 from enginefleet.kube.client import PODS
 
 _LOSSES, _LOSS_SECONDS = 200, 0.25
-_IDLE_SECONDS = 630
-"""In which the operator reads everything anew at least once."""
 
 
-async def idling(site, operator):
+async def idling(site, operator, shape):
+    """For so long that the operator reads everything anew at least once."""
+    seconds = 1.1 * max(resync_seconds(shape.fleets), 250)
     writes, before = _writes(site), cpu_seconds(operator)
-    await asyncio.sleep(_IDLE_SECONDS)
-    share = (cpu_seconds(operator) - before) / _IDLE_SECONDS
+    await asyncio.sleep(seconds)
+    share = (cpu_seconds(operator) - before) / seconds
     require(_writes(site) == writes, "converged fleets have caused writes")
     return {"idlePercent": round(100 * share, 2)}
 

@@ -20,7 +20,7 @@ from enginefleet.transport.waiting import Changes, race
 
 log = logging.getLogger(__name__)
 
-_UNFIT_SECONDS, _FIT_SECONDS = 3, 30
+_UNFIT_SECONDS, _FIT_SECONDS = 3, 120
 """Between examinations, for each namespace."""
 
 

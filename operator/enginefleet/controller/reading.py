@@ -16,7 +16,7 @@ from enginefleet.kube.client import Kube
 
 def resync_seconds(fleets: int) -> float:
     """How long what was read is trusted without an event. Many fleets must not make an operator busy."""
-    return max(60, 3 * fleets)
+    return max(60, 6 * fleets)
 
 
 @dataclass
