@@ -168,6 +168,8 @@ def _patched(body, operations):
         if operation["op"] == "replace":
             (key,) = keys
             body = body | {key: operation["value"]}
+        elif keys == ["metadata", "managedFields"]:
+            continue  # This server keeps none.
         elif reduce(dict.get, keys, body) != operation["value"]:
             raise KubeError(422, "the server rejected our request due to an error in our request")
     return body

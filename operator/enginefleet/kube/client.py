@@ -88,6 +88,7 @@ def in_cluster() -> bool:
 class Kube:
     def __init__(self, client: ApiClient, namespace: str) -> None:
         self._client = client
+        client.user_agent = "enginefleet"  # Audit logs and `managedFields` show it.
         self._connector = aiohttp.TCPConnector(
             limit=0, ssl=client.rest_client.ssl_context, socket_factory=probing_socket
         )
