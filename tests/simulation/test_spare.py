@@ -103,7 +103,7 @@ def test_engines_leave_a_forgotten_spare_for_a_new_serial(meanwhile, end):
 
 def test_the_simulation_notices_an_engine_that_returns_to_a_serial(monkeypatch):
     monkeypatch.setattr(Goal, "after", lambda goal, _: goal)
-    monkeypatch.setattr(versions, "_has_strayed", lambda *_: False)
+    monkeypatch.setattr(versions, "_has_strays", lambda *_: False)
     with pytest.raises(ViolationError, match="has returned to"):
         simulate(0, crashing_in_the_commit("no rollout"))
 

@@ -4,6 +4,7 @@ As a program: KUBECONFIG CHECKPOINT_FOLDER
 """
 
 import asyncio
+import gc
 import sys
 from contextlib import aclosing, suppress
 from ipaddress import IPv4Network
@@ -84,6 +85,7 @@ class Kubelet:
 
 
 async def main(terminated):
+    gc.set_threshold(20_000, 50)  # A collection stops all agents at once, as nothing does to real ones.
     agents = StandIns(lambda _: "0" * 32)
     app = agents.application(read_folder(Path(sys.argv[2])).outline)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)

@@ -37,9 +37,9 @@ def test_of_two_half_placed_engines_one_lets_go_first():
 
 def test_the_map_of_a_huge_fleet_stays_small_and_keeps_the_unplaced():
     placed = [engine(index, pod={"pods": (Pod("a", "a", 0, "n" * 60, 1),)}) for index in range(9000)]
-    entries = engine_statuses([*placed, *map(half_placed, range(9000, 10000))], ())
-    assert sum(entry.reason == "Unschedulable" for entry in entries) == 1000
-    assert sum(len(entry.model_dump_json(exclude_none=True)) for entry in entries) < 200_000
+    entries = engine_statuses([*placed, *map(half_placed, range(9000, 9200))], ())
+    assert sum(entry.reason == "Unschedulable" for entry in entries) == 200
+    assert sum(len(entry.model_dump_json(exclude_none=True)) for entry in entries) < 30_000
 
 
 def test_joining_a_group_takes_no_engine_away_that_was_there_before():

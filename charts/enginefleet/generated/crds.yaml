@@ -1557,7 +1557,8 @@ spec:
                           type: string
                 type: array
               engines:
-                description: Where each engine is, or why it is nowhere. Beyond 2,000, placed engines are left out.
+                description: Where each engine is, or why it is nowhere. At most 256, with those that have no node
+                  first.
                 items:
                   required:
                   - index

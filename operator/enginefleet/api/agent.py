@@ -191,7 +191,10 @@ class AgentState(Model):
         return next((staged for staged in self.staged if staged.serial == serial), None)
 
     def setback_for(self, serial: int) -> Setback | None:
-        return next((setback for setback in self.setbacks if setback.serial == serial), None)
+        for setback in self.setbacks:  # No generator, since a pass asks each agent several times.
+            if setback.serial == serial:
+                return setback
+        return None
 
     def serves(self, serial: int) -> bool:
         return self.serving and self.live is not None and self.live.serial == serial

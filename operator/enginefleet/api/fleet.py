@@ -199,7 +199,7 @@ class FleetStatus(Status):
     adapters: tuple[AdapterStatus, ...] = ()
     """The state of each LoRA adapter."""
     engines: tuple[EngineStatus, ...] = ()
-    """Where each engine is, or why it is nowhere. Beyond 2,000, placed engines are left out."""
+    """Where each engine is, or why it is nowhere. At most 256, with those that have no node first."""
     backoffs: tuple[Backoff, ...] = ()
     """The engines whose pods have been replaced lately, because one of them was lost or found no node."""
     group_placed: bool | None = None

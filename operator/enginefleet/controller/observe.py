@@ -58,9 +58,9 @@ class Observer:
 def by_engine(pods: Iterable[Json]) -> list[list[Json]]:
     """The pods that were made together, in the order of their ranks."""
     engines = defaultdict(list)
-    for pod in sorted(pods, key=_rank):
+    for pod in pods:
         engines[pod["metadata"]["labels"].get(names.INSTANCE_LABEL, pod["metadata"]["uid"])].append(pod)
-    return list(engines.values())
+    return [sorted(each, key=_rank) if len(each) > 1 else each for each in engines.values()]
 
 
 def observe_engine(bodies: Sequence[Json], agent: AgentState | None) -> Engine:
@@ -87,7 +87,9 @@ def observe_engine(bodies: Sequence[Json], agent: AgentState | None) -> Engine:
 
 def with_stale_pulls(engine: Engine, bodies: Sequence[Json], images: Images) -> Engine:
     """Pods that cannot pull with settings that have been corrected since would wait for ever."""
-    if engine.broken or not any(pod.trouble and pod.trouble.reason in PULL_FAILURES for pod in engine.pods):
+    if engine.broken or not engine.trouble:
+        return engine
+    if not any(pod.trouble and pod.trouble.reason in PULL_FAILURES for pod in engine.pods):
         return engine
     spec = bodies[0]["spec"]
     secrets = {each.get("name") for each in spec.get("imagePullSecrets", ())}

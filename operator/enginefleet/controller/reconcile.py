@@ -234,7 +234,7 @@ class Reconciler:
         if news <= _HEADCOUNT and (wait := self._status_pace.left()):
             return wait
         await self._write([(fleet, status)])
-        self._status_pace.note(len(status.engines))
+        self._status_pace.note(status.replicas)
         return 0
 
     async def _send(self, plan: Plan, engines: list[Engine]) -> float:

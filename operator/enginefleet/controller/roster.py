@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import NamedTuple
 
 from enginefleet.api.base import Json
@@ -21,6 +22,8 @@ class _Entry(NamedTuple):
     stem: str | None
     """Of its fleet. None if it is gone, which is remembered since the reply to its creation may be behind."""
     body: Json
+    name: str
+    owners: list[str]
 
 
 class Roster:
@@ -45,17 +48,19 @@ class Roster:
         version, known = int(meta["resourceVersion"]), self._entries.get(meta["uid"])
         if version > self._listed and (known is None or version > known.version or is_gone):
             stem = None if is_gone else meta.get("labels", {}).get(AGENT_LABEL)
-            self._entries[meta["uid"]] = _Entry(version, stem, essentials(body) if stem else {})
+            owners = [each["uid"] for each in meta.get("ownerReferences", ())]
+            kept = essentials(body) if stem else {}
+            self._entries[meta["uid"]] = _Entry(version, stem, kept, meta["name"], owners)
 
     async def pods_of(self, fleet: EngineFleet, seconds: float) -> list[Json]:
         """A list is trusted for so many seconds, or longer if it is a long one."""
         async with self._listing:
             if time.monotonic() >= self._listed_at + max(seconds, _SECONDS_PER_POD * self._length):
                 await self._list()
-        stem = Names(fleet.metadata.name).stem
-        pods = [each.body for each in self._entries.values() if each.stem == stem and fleet.owns(each.body)]
+        stem, uid = Names(fleet.metadata.name).stem, fleet.metadata.uid
+        own = [each for each in self._entries.values() if each.stem == stem and uid in each.owners]
         # A status names the first pod in trouble. That must not depend on the order in which events came.
-        return sorted(pods, key=lambda pod: pod["metadata"]["name"])
+        return [each.body for each in sorted(own, key=attrgetter("name"))]
 
     async def create(self, body: Json) -> Json:
         with self._writing():

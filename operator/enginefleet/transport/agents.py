@@ -163,6 +163,7 @@ class AgentLinks:
         self._token = token
         self._on_change = on_change
         self._links: dict[str, AgentLink] = {}
+        self._pods: dict[int, Json] = {}
 
     def __iter__(self) -> Iterator[AgentLink]:
         return iter(self._links.values())
@@ -174,15 +175,18 @@ class AgentLinks:
         return self._links.get(uid)
 
     def follow(self, pods: list[Json]) -> None:
-        leaders = (pod for pod in pods if pod["metadata"]["labels"].get(NODE_RANK_LABEL, "0") == "0")
+        """A pod that has changed must be a new object."""
+        before, self._pods = self._pods, {id(pod): pod for pod in pods}
+        changed = [pod for key, pod in self._pods.items() if key not in before]
+        leaders = (pod for pod in changed if pod["metadata"]["labels"].get(NODE_RANK_LABEL, "0") == "0")
         wanted = {pod["metadata"]["uid"]: (pod["metadata"]["name"], agent_url(pod)) for pod in leaders}
-        for uid, link in list(self._links.items()):
-            if wanted.get(uid) != (link.name, link.peer.url):
+        for uid in [pod["metadata"]["uid"] for key, pod in before.items() if key not in self._pods]:
+            if (link := self._links.get(uid)) and wanted.get(uid) != (link.name, link.peer.url):
                 self._links.pop(uid).close()
         for uid, (name, url) in wanted.items():
             if url and uid not in self._links:
                 self._links[uid] = AgentLink(name, Peer(self._session, url, self._token), self._on_change)
 
     async def close(self) -> None:
-        links, self._links = self._links, {}
+        links, self._links, self._pods = self._links, {}, {}
         await cancel(*(link.close() for link in links.values()))

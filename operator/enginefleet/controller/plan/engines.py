@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from enginefleet.api.agent import AgentState
 from enginefleet.api.errors import Failure
@@ -52,20 +53,26 @@ class Engine:
     agent: AgentState = AgentState()  # noqa: RUF009 (immutable)
     """Empty unless it answers."""
 
-    @property
+    @cached_property
+    def nodes(self) -> tuple[str, ...]:
+        """By node rank, and "" for a pod that has none."""
+        nodes = {pod.rank: pod.node for pod in self.pods}
+        return tuple(nodes.get(rank, "") for rank in range(self.size))
+
+    @cached_property
     def placed(self) -> bool:
         return all(pod.node for pod in self.pods)
 
-    @property
+    @cached_property
     def placed_since(self) -> float | None:
         """When it began to hold GPUs. Time in a queue lies before that."""
         return min((pod.placed_at for pod in self.pods if pod.placed_at), default=None)
 
-    @property
+    @cached_property
     def why_unplaced(self) -> Failure | None:
         return next((pod.trouble for pod in self.pods if pod.trouble and not pod.node), None)
 
-    @property
+    @cached_property
     def trouble(self) -> Failure | None:
         """With the name of the pod."""
         return next(
@@ -77,21 +84,21 @@ class Engine:
             None,
         )
 
-    @property
+    @cached_property
     def followers(self) -> tuple[str, ...]:
         urls = tuple(pod.url for pod in self.pods[1:] if pod.url and pod.running)
         return urls if len(urls) == self.size - 1 else ()
 
-    @property
+    @cached_property
     def present(self) -> bool:
         return self.answers and not self.terminating and not self.agent.draining
 
-    @property
+    @cached_property
     def up(self) -> bool:
         """Its engine process is running, so it can receive and load weights."""
         return self.present and self.agent.ranks > 0
 
-    @property
+    @cached_property
     def serving(self) -> bool:
         return self.present and self.agent.serving
 

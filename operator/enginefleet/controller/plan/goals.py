@@ -58,18 +58,18 @@ def plan_goals(
     for engine in answering:
         present = abandoned if abandoned and engine.agent.wanted == abandoned.serial else active
         serve, stage = (present, target) if engine.uid in held_back else (target or active, None)
-        spread = weights.spread if strategy.trial and serve is target else None
-        deliveries = {
-            "serve": routes[serve.serial].to(engine) if serve else None,
-            "stage": routes[stage.serial].to(engine) if stage and engine.present else None,
-            "template": template.get(engine.uid),
-        }
+        served = routes[serve.serial].to(engine) if serve else None
+        staged = routes[stage.serial].to(engine) if stage and engine.present else None
+        described = template.get(engine.uid)
         own = {name: tuple(routes[each.serial].to(engine) for each in its) for name, its in loras.items()}
         # Most engines get the very same deliveries, and so one goal, which keeps their ids from being reused.
-        key = *map(id, chain(deliveries.values(), *own.values())), spread is None, engine.followers
+        key = id(served), id(staged), id(described), engine.followers, *map(id, chain(*own.values()))
         if key not in made:
+            spread = weights.spread if strategy.trial and serve is target else None
             goal = common.replace(
-                **deliveries,
+                serve=served,
+                stage=staged,
+                template=described,
                 canary=strategy.trial if spread else None,
                 share=spread.percent if spread and spread.percent < 100 else None,
                 adapters=own,
@@ -140,7 +140,7 @@ class _Routes:
         self._held = Delivery(revision=revision)
         self._silent = silent
         self._peers = [engine.url for engine in holders(engines, revision.digest) if engine.url]
-        self._fetchers = {engine.uid for engine in fetchers(engines, revision.serial)}
+        self._fetchers = () if self._peers else [each.uid for each in fetchers(engines, revision.serial)]
         self._offsets = {member.pod: member.rank_offset for member in group.status.members} if group else {}
         self._epoch = group and Epoch(
             key=group.epoch_key,

@@ -8,7 +8,7 @@ from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.placement import Backoff, EngineStatus
 from enginefleet.controller.plan.engines import Engine
 
-_MAX_ENTRIES, _MAX_MESSAGES, _MESSAGE_LENGTH = 2000, 20, 500
+_MAX_ENTRIES, _MAX_MESSAGES, _MESSAGE_LENGTH = 256, 20, 500
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,11 @@ def engine_statuses(engines: Sequence[Engine], waiting: Sequence[Backoff]) -> tu
         for each in waiting
     }
     for engine in engines:
-        nodes, cause = {pod.rank: pod.node for pod in engine.pods}, engine.why_unplaced
-        entry = _placed_on(engine.index, *(nodes.get(rank, "") for rank in range(engine.size)))
+        entry, cause = _placed_on(engine.index, engine.nodes), engine.why_unplaced
         entries[engine.index] = (
             entry.replace(reason=cause.reason, message=cause.message[:_MESSAGE_LENGTH]) if cause else entry
         )
-    # An object must stay far below etcd's limit.
+    # The API server takes about 0.1 ms for each entry, in every write that a publish waits for.
     urgent = sorted(entries.values(), key=lambda each: (not each.reason, all(each.nodes), each.index))
     kept = urgent[:_MAX_MESSAGES] + [
         each.replace(message=None) if each.message else each for each in urgent[_MAX_MESSAGES:_MAX_ENTRIES]
@@ -60,7 +59,7 @@ def engine_statuses(engines: Sequence[Engine], waiting: Sequence[Backoff]) -> tu
     return tuple(sorted(kept, key=lambda each: each.index))
 
 
-@lru_cache(maxsize=4 * _MAX_ENTRIES)
-def _placed_on(index: int, *nodes: str) -> EngineStatus:
+@lru_cache(maxsize=8192)
+def _placed_on(index: int, nodes: tuple[str, ...]) -> EngineStatus:
     """The same object again costs nothing to make, or to compare with the stored status."""
     return EngineStatus(index=index, nodes=nodes)

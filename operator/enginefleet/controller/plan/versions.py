@@ -47,17 +47,16 @@ def plan_weights(
     intent = rollout or _own_intent(spec, weights)
     if (aimed := _aim(weights, intent, engines, course)) != weights:
         weights = advance(aimed, replace(course, idle_seconds=0))
-    if weights.active and any(_has_strayed(engine, weights) for engine in engines):
+    if weights.active and weights.phase in (None, "Staging") and _has_strays(weights, engines):
         weights = _go_back(weights, weights.active)
     return weights.replace(failure=_obstacle(weights, engines))
 
 
-def _has_strayed(engine: Engine, weights: Weights) -> bool:
-    """It was told to serve a spare serial that has been forgotten, and the target is not what it got."""
-    if not weights.active or weights.phase not in (None, "Staging"):
-        return False
-    is_ahead = weights.active.serial < engine.agent.wanted <= weights.serial
-    return is_ahead and not (weights.target and weights.target.digest in engine.agent.holds)
+def _has_strays(weights: Weights, engines: Sequence[Engine]) -> bool:
+    """Some were told to serve a spare serial that has been forgotten, and the target is not what they got."""
+    assert weights.active
+    later, target = range(weights.active.serial + 1, weights.serial + 1), weights.target
+    return any(e.agent.wanted in later and not (target and target.digest in e.agent.holds) for e in engines)
 
 
 def _own_intent(spec: FleetSpec, weights: Weights) -> Intent | None:
