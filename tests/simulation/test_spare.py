@@ -1,4 +1,4 @@
-"""A patch is staged and committed under a serial that was set aside for it, and nothing else ever gets that serial."""
+"""A patch is staged and committed under a serial that was set aside for it, and for nothing else."""
 
 import asyncio
 
