@@ -106,7 +106,7 @@ class Network:
         left = max([0, *(end - self._loop.time() for end in self._cuts.values())])
         left += 2 * max([0, *self._delays.values()])
         self._delays.clear()
-        return left
+        return left + 0.1  # It also takes its usual time, and so does the call that it leads to.
 
     def lag(self, source, destination):
         seconds = 0
