@@ -2,11 +2,26 @@
 
 import asyncio
 
+from enginefleet.kube.client import KubeError
+
 
 def crash_operator(world, _):
     """Before or after one of its next writes or goals."""
     world.crash_at = world.effects + world.chance.randint(1, 16)
     return "an operator is about to crash"
+
+
+def edit_during_a_write(world, _):
+    """The operator's next write of the fleet's status meets a conflict, as after an autoscaler's edit."""
+
+    def handle(method, path, *rest):
+        if method == "PUT" and "/enginefleets/" in path and not struck:
+            struck.append(path)
+            raise KubeError(409, "the object has been modified")
+        return usual(method, path, *rest)
+
+    usual, struck, world.api.handle = world.api.handle, [], handle
+    return "the next write of the status will conflict"
 
 
 def second_leader(world, _):
@@ -85,6 +100,7 @@ def crash_trainer(_, user):
 
 _ODDS = {
     crash_operator: 5,
+    edit_during_a_write: 2,
     second_leader: 3,
     slow_links: 2,
     drop_events: 2,

@@ -7,8 +7,10 @@ import pytest
 from enginefleet.api.agent import Goal
 from enginefleet.controller import reconcile
 from enginefleet.controller.plan import versions
+from enginefleet_engine.agent import transfers
 from tests.simulation import ending, guarantees
 from tests.simulation.checkpoints import digest_of
+from tests.simulation.loop import CURRENT
 from tests.simulation.story import serving
 from tests.simulation.trainer import Trainer
 from tests.simulation.world import ViolationError, simulate
@@ -99,6 +101,43 @@ def crashing_in_the_commit(meanwhile):
 )
 def test_engines_leave_a_forgotten_spare_for_a_new_serial(meanwhile, end):
     assert simulate(0, crashing_in_the_commit(meanwhile)) == [(2, 3), end]
+
+
+def test_an_engine_that_still_fetches_does_not_take_the_others_back():
+    async def story(world):
+        user = await serving(world, "delta", 2)
+        await user.publish("good")
+        first, receive = {pod.process for pod in world.nodes.pods.values()}, transfers.from_stream
+        agent = next(pod.agent for pod in world.nodes.pods.values() if pod.engine)
+
+        async def slowly(*arguments, **options):
+            await asyncio.sleep(0 if CURRENT.get() in first else 30)
+            return await receive(*arguments, **options)
+
+        world.patch.setattr(transfers, "from_stream", slowly)
+        user.change(replicas=3)
+        await asyncio.sleep(3)
+        user.publish("good")
+        while not all(pod.agent.state().wanted == 3 for pod in world.nodes.pods.values()):
+            await asyncio.sleep(0.0001)
+        assert world.fleet.status.weights.target is None
+        world.kill_operator(world.operators[0].process, back_in=3)
+        user.trainers[0].process.kill()
+        await asyncio.sleep(10)
+        return agent.gate.live.version, agent.gate.live.serial
+
+    assert simulate(0, story) == (2, 4)
+
+
+def test_a_rewind_is_stored_before_it_is_committed():
+    async def story(world):
+        user, phases = await serving(world, "delta", 2), []
+        await user.publish("good")
+        await asyncio.sleep(1)
+        world.api.listeners.append(lambda *_: phases.append(world.fleet.status.weights.phase))
+        return (await user.publish("good", rewind=True)).serial, "Committing" in phases
+
+    assert simulate(0, story) == (3, True)
 
 
 def test_the_simulation_notices_an_engine_that_returns_to_a_serial(monkeypatch):

@@ -165,7 +165,7 @@ class AgentState(Model):
     term: int = 0
     """That goal's."""
     wanted: int = 0
-    """The serial that this goal says to serve."""
+    """The highest serial that it has been told to serve."""
     floor: int = 0
     incarnation: str | None = None
     """Identifies the engine process, once it is up."""

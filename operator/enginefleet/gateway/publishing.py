@@ -246,9 +246,10 @@ class Publishing:
                 {"op": "test", "path": "/metadata/uid", "value": existing.metadata.uid},
                 {"op": "test", "path": "/metadata/generation", "value": existing.metadata.generation},
                 {"op": "replace", "path": "/spec", "value": spec.to_json()},
-                # With no record of who owns which field, the API server takes a fifth less time.
-                {"op": "add", "path": "/metadata/managedFields", "value": [{}]},
             ]
+            if existing.metadata.generation == 1:
+                # Until somebody applies to it, the API server keeps no owners, and takes a fifth less time.
+                patch.append({"op": "add", "path": "/metadata/managedFields", "value": [{}]})
             body = await view.kube.patch(Kind.of(kind).path(view.namespace, view.name), patch)
         return kind.model_validate(body)
 

@@ -37,7 +37,10 @@ def next_spare(fleet: EngineFleet, spare: Spare | None, planned: Weights) -> Spa
 def taken_spare(fleet: EngineFleet, planned: FleetStatus) -> Spare | None:
     """The spare, if the status has no other news than that a patch is staged or committed under it."""
     stored, target, phase = fleet.status, planned.weights.target, planned.weights.phase
-    if stored.weights.target or not (target and _is_patch(fleet, target)) or phase == "Spreading":
+    if stored.weights.target or not (target and _is_patch(fleet, target)):
+        return None
+    # A rewind ends running requests, and would do so again under the serial that replaces a forgotten one.
+    if phase != "Staging" and (phase != "Committing" or target.rewound_at == target.serial):
         return None
     is_all = planned == stored.replace(weights=stored.weights.replace(target=target, phase=phase))
     return Spare(fleet.metadata.uid, target.serial, planned.weights) if is_all else None

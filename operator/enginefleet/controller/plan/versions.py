@@ -56,7 +56,8 @@ def _has_strays(weights: Weights, engines: Sequence[Engine]) -> bool:
     """Some were told to serve a spare serial that has been forgotten, and the target is not what they got."""
     assert weights.active
     later, target = range(weights.active.serial + 1, weights.serial + 1), weights.target
-    return any(e.agent.wanted in later and not (target and target.digest in e.agent.holds) for e in engines)
+    strays = [engine for engine in engines if engine.agent.wanted in later]
+    return bool(strays) and not (target and holders(strays, target.digest))
 
 
 def _own_intent(spec: FleetSpec, weights: Weights) -> Intent | None:
