@@ -91,6 +91,7 @@ class Network:
         self._loop = asyncio.get_running_loop()
         self._cuts = {}
         self._delays = {}
+        self._longest_delay = 0
 
     def cut(self, one, other, seconds):
         """What is sent meanwhile arrives when the cut ends, as over TCP. `other` may be "*"."""
@@ -100,11 +101,12 @@ class Network:
     def slow(self, name, seconds):
         """Each message to or from it may be up to so long on its way: stale answers, and late orders."""
         self._delays[name] = seconds
+        self._longest_delay = max(self._longest_delay, seconds)
 
     def heal(self):
         """Returns the seconds until nothing that a fault held up is on its way."""
         left = max([0, *(end - self._loop.time() for end in self._cuts.values())])
-        left += 2 * max([0, *self._delays.values()])
+        left += 2 * self._longest_delay
         self._delays.clear()
         return left + 0.1  # It also takes its usual time, and so does the call that it leads to.
 
