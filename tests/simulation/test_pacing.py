@@ -68,6 +68,23 @@ def test_a_large_fleet_counts_its_engines_in_few_writes(monkeypatch):
     assert times[1] - times[0] >= 0.75
 
 
+def test_a_large_fleet_gathers_routine_news_but_replaces_a_pod_at_once(monkeypatch):
+    async def story(world):
+        await serving(world, "delta", 2)
+        monkeypatch.setattr("enginefleet.controller.reconcile._GATHERING_SECONDS", 2)
+        before = engine_pods(world)
+        world.api.remove("pods", before[0])
+        await asyncio.sleep(0.1)
+        (new,) = set(engine_pods(world)).difference(before)
+        await asyncio.sleep(3)
+        (pod,) = (each for each in world.nodes.pods.values() if each.name == new)
+        was_told = pod.agent.context.goal.id is not None
+        await ending.rest(world)
+        return was_told, world.fleet.status.ready_replicas
+
+    assert simulate(0, story) == (False, 2)
+
+
 def test_pods_that_all_went_during_a_gap_in_the_watch_are_replaced_when_it_ends():
     async def story(world):
         await serving(world, "delta", 2)

@@ -35,9 +35,12 @@ from enginefleet.controller.roster import Roster
 from enginefleet.kube.client import Kube, KubeError, now
 from enginefleet.kube.lease import Lease
 from enginefleet.transport.agents import AgentLinks
+from enginefleet.transport.waiting import Gathering
 
 _REFUSED_SECONDS = 5.0
 _QUICK_SECONDS = 1.0
+_GATHERING_SECONDS = 0.1e-3
+"""For each agent. A pass takes about a third of that."""
 _HEADCOUNT = {"replicas", "ready_replicas", "engines", "conditions"}
 
 
@@ -76,7 +79,8 @@ class Reconciler:
         self._children = Children()
         self._children_of: tuple[object, ...] | None = None
         self._children_due = 0.0
-        self._agents = AgentLinks(session, lambda: self._children.tokens.internal, lambda _: wake())
+        self._waking = Gathering(wake)
+        self._agents = AgentLinks(session, lambda: self._children.tokens.internal, lambda _: self.wake_soon())
         self._observer = Observer()
         self._told: Told = {}
         self._progress: tuple[object, float] = None, 0
@@ -85,6 +89,10 @@ class Reconciler:
         self._publish = 0, 0.0
         self._spare: Spare | None = None
         self._fence: tuple[int, float] | None = None
+
+    def wake_soon(self) -> None:
+        """For routine news. If each made a pass over a large fleet, a lost pod would always wait for one."""
+        self._waking.soon(len(self._agents) * _GATHERING_SECONDS)
 
     def distrust_children(self) -> None:
         self._children_of = None

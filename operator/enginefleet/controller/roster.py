@@ -14,7 +14,7 @@ from enginefleet.api.names import AGENT_LABEL, Names
 from enginefleet.controller.observe import essentials
 from enginefleet.kube.client import PODS, Kube, KubeError
 
-_SECONDS_PER_POD = 0.2
+_SECONDS_PER_POD = 1
 
 
 class _Entry(NamedTuple):

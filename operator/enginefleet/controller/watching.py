@@ -124,8 +124,12 @@ class Operator:
     def _on_pod(self, body: Json, kind: str) -> None:
         if roster := self._rosters.get(body["metadata"]["namespace"]):
             roster.hear(body, is_gone=kind == "DELETED")
+        is_lost = "deletionTimestamp" in body["metadata"] or body.get("status", {}).get("phase") == "Failed"
         for key in self._owners(body):
-            self._queue.wake(key)
+            if is_lost or kind == "DELETED":
+                self._queue.wake(key)
+            else:
+                self._fleets[key].wake_soon()
 
     def _owners(self, body: Json) -> list[Key]:
         """Anybody may name any owner. A fleet that exists is known from its own events."""

@@ -15,7 +15,7 @@ from enginefleet.api.names import Names
 from enginefleet.kube.client import PODS, Kind, Kube, KubeError
 from enginefleet.kube.mirror import mirror
 from enginefleet.transport.agents import AgentLink, AgentLinks
-from enginefleet.transport.waiting import Changes, race
+from enginefleet.transport.waiting import Changes, Gathering, race
 
 _GATHERING_SECONDS = 40e-6
 """For each agent."""
@@ -35,7 +35,7 @@ class View:
         self.floor = 0
         self._pods: list[Json] | None = None
         self._is_followed = False
-        self._telling: asyncio.TimerHandle | None = None
+        self._telling = Gathering(self._tell)
         self._lease_ends = 0.0
         self._lease_wanted = asyncio.Event()
 
@@ -92,7 +92,7 @@ class View:
             before, self.fleet = self.fleet, EngineFleet.model_validate(bodies[0])
             self.floor = max(self.floor, self.fleet.status.weights.floor)
             self._is_followed &= before is not None and before.metadata.uid == self.fleet.metadata.uid
-            self._tell()
+            self._telling.now()
 
     def _on_pods(self, pods: list[Json]) -> None:
         self._pods, self._is_followed = pods, False
@@ -104,15 +104,9 @@ class View:
 
     def _tell_soon(self) -> None:
         """Whoever is told looks at all agents, so the news of a large fleet is gathered for a moment."""
-        if (seconds := len(self.agents) * _GATHERING_SECONDS) < 0.001:
-            self._tell()
-        elif self._telling is None:
-            self._telling = asyncio.get_running_loop().call_later(seconds, self._tell)
+        self._telling.soon(len(self.agents) * _GATHERING_SECONDS)
 
     def _tell(self) -> None:
-        if self._telling:
-            self._telling.cancel()
-            self._telling = None
         if self.fleet and self._pods is not None and not self._is_followed:
             self._is_followed = True
             self.agents.follow([pod for pod in self._pods if self.fleet.owns(pod)])

@@ -33,6 +33,26 @@ class Changes:
         return None
 
 
+class Gathering:
+    """Has one action deal with all the news of a moment."""
+
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
+        self._timer: asyncio.TimerHandle | None = None
+
+    def soon(self, seconds: float) -> None:
+        if seconds < 0.001:  # No timer is finer.
+            self.now()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self.now)
+
+    def now(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        self._act()
+
+
 @asynccontextmanager
 async def deadline(seconds: float, error: Callable[[], FleetError]) -> AsyncIterator[None]:
     """Cancel the block after `seconds`, and raise an error that can describe that moment."""
