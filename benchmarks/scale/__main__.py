@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import uvloop
 
 from benchmarks.harness import report, require
@@ -66,13 +67,14 @@ async def small(model, folder, versions):
 
 
 class Figures(dict):
-    """They show as they come, since the whole takes half an hour."""
+    """They show as they come, since the whole takes an hour."""
 
     def __init__(self, shape):
         self._shape = shape
 
     def add(self, figures):
-        print(self._shape, figures, file=sys.stderr, flush=True)
+        stolen = psutil.cpu_times_percent().steal  # Since the last figures.
+        print(self._shape, figures, f"(the host took {stolen}% of the CPU)", file=sys.stderr, flush=True)
         self.update(figures)
 
 

@@ -85,6 +85,22 @@ def test_a_large_fleet_gathers_routine_news_but_replaces_a_pod_at_once(monkeypat
     assert simulate(0, story) == (False, 2)
 
 
+def test_the_pods_of_a_fleet_that_has_grown_are_listed_as_rarely_as_its_size_allows(monkeypatch):
+    monkeypatch.setattr("enginefleet.controller.roster._SECONDS_PER_POD", 100)
+
+    async def story(world):
+        await serving(world, "delta", 2)
+        calls, handle = [], world.api.handle
+        world.api.handle = lambda *request: calls.append(request[1]) or handle(*request)
+        counts = []
+        for _ in range(2):
+            await asyncio.sleep(200)
+            counts.append(sum(path.endswith("/pods") for path in calls))
+        return counts
+
+    assert simulate(0, story) == [0, 1]
+
+
 def test_pods_that_all_went_during_a_gap_in_the_watch_are_replaced_when_it_ends():
     async def story(world):
         await serving(world, "delta", 2)

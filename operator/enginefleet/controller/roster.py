@@ -59,6 +59,7 @@ class Roster:
                 await self._list()
         stem, uid = Names(fleet.metadata.name).stem, fleet.metadata.uid
         own = [each for each in self._entries.values() if each.stem == stem and uid in each.owners]
+        self._length = max(self._length, len(own))  # A new fleet's first list was empty.
         # A status names the first pod in trouble. That must not depend on the order in which events came.
         return [each.body for each in sorted(own, key=attrgetter("name"))]
 
