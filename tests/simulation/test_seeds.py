@@ -176,3 +176,17 @@ def test_an_engine_that_fetched_other_content_than_the_fleet_agreed_on_does_not_
 
     held, active = simulate(0, story)
     assert held == {active.digest}
+
+
+def test_a_deposed_leader_gives_a_new_agent_no_goal():
+    """Its successor, whose watch may be behind, would not fence that engine."""
+
+    async def story(world):
+        user = await serving(world, "checkpoint", 1)
+        known = set(world.nodes.pods)
+        world.network.cut(world.start_operator().name, "*", 20)
+        user.change(replicas=2)
+        await asyncio.sleep(10)
+        return [pod.agent.context.goal.id for name, pod in world.nodes.pods.items() if name not in known]
+
+    assert simulate(0, story) == [None]

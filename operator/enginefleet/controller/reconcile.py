@@ -262,6 +262,9 @@ class Reconciler:
             return 0
         if weights == self._sent and (wait := self._goal_pace.left()):
             return wait
+        if any(engine.answers and engine.agent.term != self._term for engine in engines):
+            # Such an agent cannot tell a deposed leader, and a successor may not know that its pod runs.
+            await self._check_lead()
         await asyncio.gather(*(link.set_goal(goal.replace(term=self._term)) for link, goal in due))
         self._sent = weights
         self._goal_pace.note(len(due))
@@ -270,9 +273,12 @@ class Reconciler:
     async def _outrank(self, engines: list[Engine]) -> None:
         """A higher term is a successor's, or else it is from a Lease that is no longer in use."""
         if (highest := max((engine.agent.term for engine in engines), default=0)) > self._term:
-            if self._lease and not await self._lease.is_held():
-                raise KubeError(409, "another operator leads")
+            await self._check_lead()
             self._term = highest + (self._lease.term if self._lease else 0)
+
+    async def _check_lead(self) -> None:
+        if self._lease and not await self._lease.is_held():
+            raise KubeError(409, "another operator leads")
 
     async def _write(
         self, statuses: Sequence[tuple[EngineFleet | ModelRollout | WeightGroup, Status]]
