@@ -25,7 +25,7 @@ _LOSSES, _LOSS_SECONDS = 200, 0.25
 
 
 async def idling(site, operator, shape):
-    """For so long that the operator reads everything anew at least once."""
+    """For so long that the operator reads every fleet anew at least once."""
     seconds = 1.1 * max(resync_seconds(shape.fleets), 250)
     writes, before = _writes(site), cpu_seconds(operator)
     await asyncio.sleep(seconds)
