@@ -24,6 +24,7 @@ class _Entry(NamedTuple):
     body: Json
     name: str
     owners: list[str]
+    """Kept apart from the body, since every pass of every fleet looks at them."""
 
 
 class Roster:

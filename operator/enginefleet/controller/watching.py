@@ -122,11 +122,12 @@ class Operator:
         await follow(self._kube, path, begin, self._on_pod, labelSelector=_OURS)
 
     def _on_pod(self, body: Json, kind: str) -> None:
-        if roster := self._rosters.get(body["metadata"]["namespace"]):
-            roster.hear(body, is_gone=kind == "DELETED")
-        is_lost = "deletionTimestamp" in body["metadata"] or body.get("status", {}).get("phase") == "Failed"
+        meta, is_gone = body["metadata"], kind == "DELETED"
+        if roster := self._rosters.get(meta["namespace"]):
+            roster.hear(body, is_gone=is_gone)
+        is_lost = is_gone or "deletionTimestamp" in meta or body.get("status", {}).get("phase") == "Failed"
         for key in self._owners(body):
-            if is_lost or kind == "DELETED":
+            if is_lost:
                 self._queue.wake(key)
             else:
                 self._fleets[key].wake_soon()

@@ -47,15 +47,15 @@ def plan_weights(
     intent = rollout or _own_intent(spec, weights)
     if (aimed := _aim(weights, intent, engines, course)) != weights:
         weights = advance(aimed, replace(course, idle_seconds=0))
-    if weights.active and weights.phase in (None, "Staging") and _has_strays(weights, engines):
-        weights = _go_back(weights, weights.active)
+    active = weights.active
+    if active and weights.phase in (None, "Staging") and _has_strays(weights, active.serial, engines):
+        weights = _go_back(weights, active)
     return weights.replace(failure=_obstacle(weights, engines))
 
 
-def _has_strays(weights: Weights, engines: Sequence[Engine]) -> bool:
+def _has_strays(weights: Weights, active: int, engines: Sequence[Engine]) -> bool:
     """Some were told to serve a spare serial that has been forgotten, and the target is not what they got."""
-    assert weights.active
-    later, target = range(weights.active.serial + 1, weights.serial + 1), weights.target
+    later, target = range(active + 1, weights.serial + 1), weights.target
     strays = [engine for engine in engines if engine.agent.wanted in later]
     return bool(strays) and not (target and holders(strays, target.digest))
 
