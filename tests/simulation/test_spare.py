@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from enginefleet.api.agent import Goal
+from enginefleet.api.errors import VersionConflictError
+from enginefleet.api.publishing import Published
 from enginefleet.controller import reconcile
 from enginefleet.controller.plan import versions
 from enginefleet_engine.agent import transfers
@@ -63,20 +65,42 @@ def test_the_simulation_notices_a_spare_that_is_used_twice(monkeypatch):
         simulate(0, resuming("nothing"))
 
 
+async def orphaned_in_the_commit(world):
+    """The agent serves version 2 as serial 3, which no status shows. The operator is back in a second."""
+    user = await serving(world, "delta", 2)
+    await user.publish("good")
+    await asyncio.sleep(1)
+    user.publish("good")
+    agent = next(pod.agent for pod in world.nodes.pods.values() if pod.engine)
+    while agent.state().wanted != 3:
+        await asyncio.sleep(0.0001)
+    world.kill_operator(world.operators[0].process, back_in=3)
+    await asyncio.sleep(2)
+    assert (world.fleet.status.weights.serial, world.fleet.status.weights.target) == (3, None)
+    return user, agent
+
+
+@pytest.mark.parametrize(
+    ("is_same", "rewind", "end"),
+    [(False, False, VersionConflictError), (False, True, Published), (True, False, Published)],
+)
+def test_other_weights_take_the_number_of_a_version_that_no_status_shows_only_by_a_rewind(
+    is_same, rewind, end
+):
+    async def story(world):
+        user, _ = await orphaned_in_the_commit(world)
+        user.trainers[0].process.kill()
+        digest = world.rollout.spec.published.digest if is_same else digest_of("good", 99)
+        return await Trainer(world, "second").publish(2, digest, rewind=rewind)
+
+    assert type(simulate(0, story)) is end
+
+
 def crashing_in_the_commit(meanwhile):
-    """An engine serves version 2 as serial 3, which no status shows. Returns what it serves from then on."""
+    """Returns what an engine serves from then on."""
 
     async def story(world):
-        user, stamps = await serving(world, "delta", 2), []
-        await user.publish("good")
-        await asyncio.sleep(1)
-        user.publish("good")
-        agent = next(pod.agent for pod in world.nodes.pods.values() if pod.engine)
-        while agent.state().wanted != 3:
-            await asyncio.sleep(0.0001)
-        world.kill_operator(world.operators[0].process, back_in=3)
-        await asyncio.sleep(2)
-        assert (world.fleet.status.weights.serial, world.fleet.status.weights.target) == (3, None)
+        (user, agent), stamps = await orphaned_in_the_commit(world), []
         if meanwhile != "nothing":
             user.trainers[0].process.kill()
             world.delete("modelrollouts")

@@ -1,9 +1,11 @@
 """Whether a publish may go ahead, and how it has ended. Pure."""
 
+from collections.abc import Iterable
+
 from enginefleet.api import errors
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.publishing import Published, PublishRequest
-from enginefleet.api.revision import Publication, Revision, Weights
+from enginefleet.api.revision import Intent, Publication, Revision, Stamp, Weights
 from enginefleet.api.rollout import ModelRollout
 
 
@@ -20,8 +22,13 @@ def check_open(fleet: EngineFleet, rollout: ModelRollout | None, *, sends: bool)
         )
 
 
-def admit(fleet: EngineFleet, rollout: ModelRollout | None, request: PublishRequest) -> Published | None:
-    """Raise if the publish must not be recorded. Returns the result if it would change nothing."""
+def admit(
+    fleet: EngineFleet, rollout: ModelRollout | None, request: PublishRequest, live: Iterable[Stamp]
+) -> Published | None:
+    """Raise if the publish must not be recorded. Returns the result if it would change nothing.
+
+    `live` is what the engines serve. In a canary or a quick patch, that is ahead of the status.
+    """
     wanted, weights = request.publication, fleet.status.weights
     owner = rollout and rollout.spec.published
     if request.continues and owner and owner.trainer != wanted.trainer:
@@ -29,14 +36,25 @@ def admit(fleet: EngineFleet, rollout: ModelRollout | None, request: PublishRequ
             f"another trainer has published to fleet {fleet.metadata.name} since this one last did"
         )
     current = weights.committed
-    if current is None or wanted.rewind or request.version > current.version:
-        return None
-    is_same = wanted.source == current.source if wanted.source else wanted.digest == current.digest
-    if is_same and request.version == current.version:
+    ahead = {each.version for each in live if current is None or each.serial > current.serial}
+    if rollout and owner and rollout.spec.version in ahead:
+        _repeats(request, rollout.spec.intent, owner.digest)
+    if current and _repeats(request, current, current.digest):
         settled = weights.target is None and (rollout is None or rollout.spec.intent.means(current))
         return _result(current) if settled else None
+    return None
+
+
+def _repeats(request: PublishRequest, current: Intent, digest: str | None) -> bool:
+    """Whether it asks for the same again. Raises if it goes back, or reuses the number, with no rewind."""
+    wanted = request.publication
+    if wanted.rewind or request.version > current.version:
+        return False
+    is_same = wanted.source == current.source if wanted.source else wanted.digest == digest
+    if is_same and request.version == current.version:
+        return True
     if current.origin == "fleet":
-        return None  # Trainers count from 0 too.
+        return False  # Trainers count from 0 too.
     relation = "already serves other weights as" if request.version == current.version else "is ahead, at"
     raise errors.VersionConflictError(
         f"cannot publish version {request.version}: the fleet {relation} version {current.version}; "

@@ -95,12 +95,12 @@ class Publishing:
             self._written = None
             with suppress(errors.FleetError, KubeError):  # Only what is read live may refuse a publish.
                 is_new = settled[1].spec.published != wanted.publication and not wanted.rendezvous
-                if is_new and admission.admit(*settled, wanted) is None:
+                if is_new and admission.admit(*settled, wanted, self._view.stamps()) is None:
                     return await self._record(wanted, *settled)
         async with self._resources(sends=not wanted.publication.source) as (fleet, rollout, group):
             result = admission.outcome(fleet.status.weights, wanted.publication)
             if result is None and not (rollout and rollout.spec.published == wanted.publication):
-                if served := admission.admit(fleet, rollout, wanted):
+                if served := admission.admit(fleet, rollout, wanted, self._view.stamps()):
                     return PublishReply(served=served)
                 if wanted.rendezvous and (group is None or group.is_owned_by(fleet)):
                     spec = GroupSpec(fleet=self._view.name, **dict(wanted.rendezvous))

@@ -12,6 +12,7 @@ from enginefleet.api.base import Json
 from enginefleet.api.errors import FleetError, UnavailableError
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.api.names import Names
+from enginefleet.api.revision import Stamp
 from enginefleet.kube.client import PODS, Kind, Kube, KubeError
 from enginefleet.kube.mirror import mirror
 from enginefleet.transport.agents import AgentLink, AgentLinks
@@ -73,6 +74,10 @@ class View:
             for link in self.agents
             if (state := link.state) and state.serving and state.live and state.live.serial >= self.floor
         ]
+
+    def stamps(self) -> list[Stamp]:
+        """What the engines have loaded, in rotation or not."""
+        return [link.state.live for link in self.agents if link.state and link.state.live]
 
     def why_not_serving(self) -> str:
         if self.serving():
