@@ -1,6 +1,7 @@
 import asyncio
 
 from enginefleet.controller.queue import Queue
+from enginefleet.kube.client import KubeError
 
 
 async def test_wake_ups_during_a_pass_make_one_more_and_other_keys_do_not_wait():
@@ -12,7 +13,7 @@ async def test_wake_ups_during_a_pass_make_one_more_and_other_keys_do_not_wait()
             await release.wait()
         finished.put_nowait(key)
 
-    queue = Queue(work)
+    queue = Queue(work, lambda _: {})
     queue.wake("slow")
     queue.wake("other")
     assert await finished.get() == "other"
@@ -24,8 +25,8 @@ async def test_wake_ups_during_a_pass_make_one_more_and_other_keys_do_not_wait()
     assert passes == ["slow", "other", "slow"]
 
 
-async def test_a_key_runs_again_unasked_after_a_failure_and_when_it_says_so():
-    outcomes, done = [RuntimeError("bug"), 0.01, None], asyncio.Event()
+async def test_a_key_runs_again_unasked_after_a_failure_and_when_it_says_so(caplog):
+    outcomes, done = [RuntimeError("bug"), KubeError(403, "forbidden"), 0.01, None], asyncio.Event()
 
     async def work(_):
         if isinstance(outcome := outcomes.pop(0), Exception):
@@ -34,6 +35,7 @@ async def test_a_key_runs_again_unasked_after_a_failure_and_when_it_says_so():
             done.set()
         return outcome
 
-    Queue(work).wake("key")
+    Queue(work, lambda key: {"fleet": key}).wake("key")
     await asyncio.wait_for(done.wait(), 30)
     assert outcomes == []
+    assert [each.fleet for each in caplog.records] == ["key", "key"]

@@ -36,7 +36,7 @@ async def record(kube: Kube, about: Resource, reason: str, message: str, *, warn
     try:
         await kube.create(event)
     except KubeError as error:
-        log.warning("could not record the event: %s", error)
+        log.warning("could not record the event: %s", error, extra=where)
 
 
 async def record_pods(kube: Kube, fleet: Resource, made: Sequence[str]) -> None:

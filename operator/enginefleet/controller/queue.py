@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextlib import suppress
 
 from enginefleet.kube.client import KubeError
@@ -15,9 +15,15 @@ _MAX_RETRY_SECONDS = 30.0
 
 
 class Queue[K: Hashable]:
-    def __init__(self, work: Callable[[K], Awaitable[float | None]]) -> None:
-        """`work` returns the seconds until it wants to run again unasked, or None if the key is gone."""
+    def __init__(
+        self, work: Callable[[K], Awaitable[float | None]], about: Callable[[K], Mapping[str, object]]
+    ) -> None:
+        """`work` returns the seconds until it wants to run again unasked, or None if the key is gone.
+
+        `about` gives the fields of a key's log lines.
+        """
         self._work = work
+        self._about = about
         self._woken: dict[K, asyncio.Event] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -45,9 +51,9 @@ class Queue[K: Hashable]:
             except Exception as error:
                 pause = retry = min(2 * retry, _MAX_RETRY_SECONDS)
                 if not isinstance(error, KubeError):
-                    log.exception("%s: the pass failed", key)
+                    log.exception("%s: the pass failed", key, extra=self._about(key))
                 elif error.status != 409:  # A conflict only means that the pass read something outdated.
-                    log.warning("%s: %s", key, error)
+                    log.warning("%s: %s", key, error, extra=self._about(key))
             if pause is None and not woken.is_set():
                 del self._woken[key]
                 return

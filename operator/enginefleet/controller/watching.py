@@ -57,7 +57,7 @@ class Operator:
         self._session = session
         self._images = images
         self._lease = lease
-        self._queue = Queue(self._reconcile)
+        self._queue = Queue(self._reconcile, lambda key: {"namespace": key.namespace, "fleet": key.name})
         self._fleets: dict[Key, Reconciler] = {}
         self._rosters = dict[str, Roster]()
         self._rush = Rush()

@@ -19,6 +19,7 @@ from enginefleet.gateway.view import View
 from enginefleet.transport.agents import AgentLink
 from enginefleet.transport.calls import ConnectionLost
 from enginefleet.transport.channel import SOCKET_OPTIONS, Channel
+from enginefleet.transport.logs import about
 from enginefleet.transport.waiting import cancel, race
 
 log = logging.getLogger(__name__)
@@ -206,13 +207,14 @@ class Dispatch:
 
     def _fail(self, job: Job, error: errors.FleetError) -> None:
         scheduler, engine = self.scheduler, job.engine
-        assert engine
+        assert isinstance(engine, _Connection)
         if not isinstance(error, _ANOTHER_MAY_DO):
             return self.end(job, error)
         if isinstance(error, errors.EngineFailedError):
             job.failures += 1
-            about = {"request_id": job.id, "version": engine.version}
-            log.warning("engine %s failed a request: %s", engine.name, error, extra=about)
+            live = engine.link.state.live if engine.link.state else None
+            fields = {"request_id": job.id, "code": error.code(), **about(live)}
+            log.warning("engine %s failed a request: %s", engine.name, error, extra=fields)
         if job.is_tied or job.failures >= _ATTEMPTS:
             return self.end(job, errors.EngineFailedError(f"engine {engine.name}: {error}"))
         self._take_back(job)

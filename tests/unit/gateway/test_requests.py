@@ -198,12 +198,14 @@ async def test_an_engine_that_joins_takes_over_part_of_the_running_work(fleet):
     await until(lambda: (len(old.running), len(new.running)) == (12, 8))
 
 
-async def test_a_request_that_fails_three_engines_is_given_up_and_frees_its_place(fleet):
+async def test_a_request_that_fails_three_engines_is_given_up_and_frees_its_place(fleet, caplog):
     door, *engines = await fleet(4)
     for engine in engines:
         engine.error = errors.EngineFailedError("out of memory")
     assert await refusal(door.post("A")) == (502, "EngineFailed")
     assert sorted(len(each.calls) for each in engines) == [0, 1, 1, 1]
+    lines = [each for each in caplog.records if "failed a request" in each.message]
+    assert [(each.request_id, each.code, each.serial) for each in lines] == [("A", "EngineFailed", 1)] * 3
     assert set((await door.pending())["engines"].values()) == {0}
 
 
