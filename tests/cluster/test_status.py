@@ -61,6 +61,7 @@ def test_it_says_why_a_fleet_does_not_serve_whatever_the_rights_and_the_order_of
             7,
         )
 
+    assert json.loads(run("status", f"-n={name}", "-o=json", "--kubeconfig", config))["fleets"]
     as_viewer = ["--kubeconfig", config, "--context", "viewer"]
     eventually(lambda: f"you may not read Secret {name}-tokens" in run("status", *as_viewer))
     assert "forbidden" in run("status", "-A", *as_viewer, code=1)

@@ -63,6 +63,12 @@ def test_without_the_gateways_an_engines_version_is_not_guessed_during_a_rollout
     assert [each.weights for each in report(Seen(settled, [], PODS)).engines] == [BASE.stamp] * 99 + [None]
 
 
+def test_an_evicted_pod_shows_the_cause():
+    evicted = pod(0) | {"status": {"phase": "Failed", "reason": "Evicted", "message": "low on: disk"}}
+    (engine,) = report(Seen(FLEET, [], [evicted])).engines
+    assert (engine.state, engine.message) == ("Evicted", "low on: disk")
+
+
 async def test_a_watch_redraws_a_terminal_on_change_only_and_outlasts_the_api_server(monkeypatch, capsys):
     empty = Report(fleets=[])
     readings = iter([empty, empty, KubeError(0, "no answer"), empty, asyncio.CancelledError()])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 from typer.core import TyperGroup
 
+from enginefleet.api.base import API_VERSION
 from enginefleet.api.errors import FleetError, NotFoundError
 from enginefleet.api.fleet import EngineFleet
 from enginefleet.cli.text import printable
@@ -35,8 +36,8 @@ class Commands(TyperGroup):
             place += 2 if args[place] in _WITH_VALUE else 1
         if place >= len(args) or args[place].startswith("-"):
             return super().parse_args(ctx, args[place:])
-        # kubectl reads `-n=x` as namespace x.
-        flags = [re.sub("^-n=", "--namespace=", word) for word in args]
+        # kubectl reads `-n=x` as `-n x`.
+        flags = [re.sub("^(-[no])=(?=.)", r"\1", word) for word in args]
         return super().parse_args(ctx, [args[place], *flags[:place], *flags[place + 1 :]])
 
 
@@ -68,8 +69,10 @@ async def find_fleets(kube: "Kube", namespace: str | None, name: str | None) -> 
     if namespace and name:
         found = list(filter(None, [await kube.read(EngineFleet, namespace, name)]))
     else:
-        bodies = await kube.items(Kind.of(EngineFleet).path(namespace))
+        bodies = (await kube.get(Kind.of(EngineFleet).path(namespace)) or {}).get("items", ())
         found = [EngineFleet.model_validate(b) for b in bodies if name in (None, b["metadata"]["name"])]
+    if not found and await kube.get(f"/apis/{API_VERSION}") is None:
+        raise NotFoundError(f"the cluster at {kube.server} lacks enginefleet's CRDs; install them")
     if name and not found:
         where = f"namespace {namespace}" if namespace else "any namespace"
         raise NotFoundError(f"there is no EngineFleet {name} in {where}")

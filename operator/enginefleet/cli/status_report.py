@@ -165,12 +165,14 @@ def _gateway(pod: Json) -> PodReport:
 def _row(name: str, bodies: Sequence[Json]) -> PodReport:
     pods = [observe_pod(body) for body in bodies]
     trouble = next(filter(None, (pod.trouble for pod in pods)), None)
+    message = trouble.message if trouble else None
     if all(pod.terminating for pod in pods):
-        state, trouble = "Terminating", None
+        state, message = "Terminating", None
     elif all(map(is_ready, bodies)):
         state = "Ready"
     elif ended := next(filter(None, (pod.ended for pod in pods)), None):
-        state = ended.partition(":")[0]
+        state, _, cause = ended.partition(": ")
+        message = cause or message
     else:
         state = trouble.reason if trouble else "NotReady" if all(pod.running for pod in pods) else "Pending"
     containers = (each for body in bodies for each in body.get("status", {}).get("containerStatuses", ()))
@@ -179,6 +181,6 @@ def _row(name: str, bodies: Sequence[Json]) -> PodReport:
         pod=pods[0].name,
         nodes=tuple(pod.node for pod in pods),
         state=state,
-        message=trouble.message if trouble else None,
+        message=message,
         restarts=sum(each["restartCount"] for each in containers),
     )

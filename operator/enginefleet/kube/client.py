@@ -13,6 +13,7 @@ from urllib.request import getproxies
 
 import aiohttp
 import msgspec
+import yaml
 from kubernetes.aio import config
 from kubernetes.aio.client.api_client import ApiClient
 from kubernetes.aio.client.configuration import Configuration
@@ -106,15 +107,16 @@ class Kube:
 
     @classmethod
     async def connect(cls, kubeconfig: str | Path | None = None, context: str | None = None) -> Self:
-        settings = Configuration()
+        settings, file = Configuration(), str(kubeconfig or os.environ.get("KUBECONFIG", "~/.kube/config"))
         try:
             if kubeconfig is None and context is None and in_cluster():
                 config.load_incluster_config(client_configuration=settings)
                 return cls(ApiClient(settings), _OWN_NAMESPACE.read_text().strip())
-            file = str(kubeconfig or os.environ.get("KUBECONFIG", "~/.kube/config"))
             loader = await config.load_kube_config(file, context, settings, persist_config=False)
-        except config.ConfigException as error:
+        except (config.ConfigException, yaml.YAMLError, OSError) as error:
             raise KubeError(0, f"cannot load a kubeconfig: {error}") from error
+        except (ValueError, TypeError, AttributeError) as error:  # The loader takes the shape for granted.
+            raise KubeError(0, f"cannot load a kubeconfig: {file} is malformed ({error})") from error
         loaded = time.monotonic()
 
         async def refresh(current: Configuration) -> None:
