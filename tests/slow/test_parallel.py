@@ -2,9 +2,11 @@
 
 import pytest
 
+from enginefleet.transport.agents import agent_url
 from tests.support.cluster import eventually, process_of
 from tests.support.models import MOE
 from tests.support.serving import ENGINES, START_SECONDS, Served
+from tests.support.stock import http
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -31,6 +33,8 @@ def test_an_engine_of_two_pods_takes_updates_and_restarts_as_one(home, models, e
     bundle = {"tensorParallel": 2, "gpusPerNode": 1}
     with Served.start(home, models, engine, replicas=1, bundle=bundle) as served:
         takes_every_kind_of_update(served)
+        for pod in served.cluster.engine_pods():
+            assert b"enginefleet_disk_free_bytes{" in http("GET", f"{agent_url(pod)}/metrics")[1]
         version, (pods, runs) = served.step().version, served.processes()
         process_of(served.cluster.engine_pods()[1]).kill()
         eventually(lambda: served.processes()[1] != runs)

@@ -14,7 +14,6 @@ from enginefleet.api.channel import Answer
 from enginefleet.api.errors import UnauthorizedError
 from enginefleet.transport import serving
 from enginefleet.transport.calls import Peer, new_session
-from enginefleet.transport.metrics import registered
 from enginefleet.transport.waiting import race
 from enginefleet.weights.store import Store
 from enginefleet_engine.agent import metrics
@@ -45,11 +44,11 @@ async def main(terminated: Callable[[], Awaitable[object]]) -> None:
         agent: Agent | Follower
         if config and os.environ[names.NODE_RANK_ENV] != "0":
             agent = Follower(config, context, session)
-            routes, scrape = agent.routes(), registered
+            routes, scrape = agent.routes(), partial(metrics.scrape, store)
         else:
             agent = Agent(config, context, session)
             answers: dict[str, Answer] = {}
-            routes, scrape = Control(agent, accepts).routes(), partial(metrics.scrape, agent)
+            routes, scrape = Control(agent, accepts).routes(), partial(metrics.scrape, store, agent)
             if config and agent.supervisor:
                 answers = (
                     Inference(agent.gate, config, context).answers() | Native(agent.gate, config).answers()

@@ -8,6 +8,7 @@ from prometheus_client import Counter, Histogram
 
 from enginefleet.api.names import STAGING_ENV
 from enginefleet.transport.metrics import SECONDS, exposition, gauge
+from enginefleet.weights.store import Store
 
 if TYPE_CHECKING:
     from enginefleet_engine.agent.agent import Agent
@@ -24,16 +25,16 @@ for _method in ("Swap", "Reload"):
     STALLS.labels(_method)  # Or a rate would miss the first.
 
 
-async def scrape(agent: "Agent") -> bytes:
-    store, gate = agent.context.store, agent.gate
+async def scrape(store: Store, agent: "Agent | None" = None) -> bytes:
+    """A follower has no agent with an engine of its own, and shows only its disk."""
     free = shutil.disk_usage(os.environ[STAGING_ENV]).free
     families = [
         gauge("checkpoints", "Checkpoints on the pod's disk.", len(store.checkpoints)),
         gauge("disk_free_bytes", "Room on the volume that holds them.", free),
     ]
-    if agent.supervisor is None:
+    if agent is None or agent.supervisor is None:
         return exposition(families)
-    live, engine = gate.live, agent.supervisor.engine
+    gate, live, engine = agent.gate, agent.gate.live, agent.supervisor.engine
     families += [
         gauge("engine_serving", "Whether the engine takes requests.", gate.is_open),
         gauge("engine_version", "The version of its live weights.", live.version if live else None),
