@@ -44,7 +44,7 @@ test-others: lint
 test-slow: .venv/.complete
 	$(BIN)/pytest -m slow $(ARGS)
 
-## 10,000 seeds of the simulation. ARGS='--seed 7' prints one's trace.
+## 10,000 seeds of the simulation. ARGS='--seed 7' prints the end of one's trace.
 simulate: .venv/.complete
 	@$(BIN)/python -m tests.simulation $(ARGS)
 

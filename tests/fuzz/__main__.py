@@ -19,6 +19,8 @@ from tests.fuzz.parsers import PARSERS
 
 _CASE_SECONDS = 5
 """Of CPU time, so that a busy machine changes nothing."""
+_WAITING_SECONDS = 120
+"""For a case that hangs without computing."""
 _MORE_BYTES = 512 << 20
 _SHARES = {"source": 0.2, "trinity": 0.1, "manifest": 0.2}
 """These take longer for a case, and get fewer."""
@@ -29,12 +31,13 @@ class _Overdue(BaseException):
 
 
 def _interrupt(*_):
-    raise _Overdue(f"it took over {_CASE_SECONDS} s")
+    raise _Overdue(f"it took over {_CASE_SECONDS} s of CPU time, or {_WAITING_SECONDS} s in all")
 
 
 def run_case(name, number):
     """Whether the input was taken."""
     signal.setitimer(signal.ITIMER_VIRTUAL, _CASE_SECONDS)
+    signal.alarm(_WAITING_SECONDS)
     try:
         with tempfile.TemporaryDirectory() as folder:
             PARSERS[name](random.Random(f"{name} {number}"), Path(folder))
@@ -44,6 +47,7 @@ def run_case(name, number):
         return False
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.alarm(0)
     return True
 
 
@@ -54,6 +58,7 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     options, places = parser.parse_args(), set()
     signal.signal(signal.SIGVTALRM, _interrupt)
+    signal.signal(signal.SIGALRM, _interrupt)
     for name in options.parsers:
         most = psutil.Process().memory_info().data + _MORE_BYTES
         resource.setrlimit(resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
