@@ -4,7 +4,6 @@ vLLM has no gloo back end of its own, so it cannot be driven by hand on a CPU.
 """
 
 import statistics
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.fleets import download, running_fleet
-from benchmarks.harness import isolate, report, require, shape, timed
+from benchmarks.harness import isolate, report, require, settle, shape, timed
 from tests.support.cluster import process_of
 from tests.support.stock import Stock
 
@@ -83,9 +82,10 @@ def main():
             times = {"ours": [], "byHand": []}
             for _ in range(repeats):
                 trainer.step(MAIN_SHARE)
+                settle()
                 times["ours"].append(timed(partial(fleet.publish, trainer.model, version=fleet.version + 1)))
                 published = [stock.checksums() for stock in stocks]
-                time.sleep(0.5)
+                settle()
                 times["byHand"].append(timed(partial(by_hand.update, trainer.model)))
                 require(
                     [stock.checksums() for stock in stocks] == published, "the two ways give other weights"

@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 _ISOLATED = "ENGINEFLEET_BENCHMARK_MODEL"
 
 
@@ -14,6 +16,13 @@ def timed(work):
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+def settle():
+    """Wait for idle cores. Agents fold their patches in the background, which must not slow a baseline."""
+    for _ in range(30):
+        if psutil.cpu_percent(0.3) < 15:
+            return
 
 
 def require(holds, complaint):

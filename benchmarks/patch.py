@@ -26,6 +26,8 @@ def ours(blocks, old, new):
     for block, before, after in zip(blocks, old, new, strict=True):
         positions = differing(before, after)
         frames.add(block, Change(positions, after[positions] - before[positions]))
+        frames.spool()
+    frames.spool(whole=True)
     patch = b"".join(frames.patch(HEADER))
 
     def decode(values):

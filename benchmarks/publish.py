@@ -5,7 +5,6 @@ import shutil
 import socket
 import statistics
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
@@ -19,7 +18,8 @@ import zstandard
 from safetensors.torch import save_file
 
 from benchmarks.fleets import download, running_fleet
-from benchmarks.harness import isolate, report, require, shape, timed
+from benchmarks.harness import isolate, report, require, settle, shape, timed
+from enginefleet.client.snapshot import work_alone
 from enginefleet.weights.folder import read_file
 from enginefleet.weights.tensors import to_values
 from tests.support.cluster import process_of
@@ -87,7 +87,7 @@ class ByHand:
             return zstandard.compress(difference, 1)
 
         self._send(b"x")
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(2, initializer=work_alone) as pool:
             for packed in pool.map(encode, self._outline.blocks):
                 self._send(len(packed).to_bytes(4) + packed)
         self._wait()
@@ -126,11 +126,10 @@ def main():
             for _ in range(REPEATS):
                 trainer.step(share)
                 version += 1
+                settle()
                 ours.append(timed(partial(fleet.publish, trainer.model, version=version)))
                 swapped = [stock.checksums() for stock in stocks]
-                time.sleep(
-                    1
-                )  # Agents fold their patches in the background, which must not slow the baseline.
+                settle()
                 xor.append(timed(by_hand.xor_and_reload))
                 require(
                     [stock.checksums() for stock in stocks] == swapped,

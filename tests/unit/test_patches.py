@@ -16,7 +16,7 @@ from enginefleet.cli import app
 from enginefleet.weights import changes, files
 from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet.weights.folder import WEIGHTS_FILE, read_file
-from enginefleet.weights.outline import BLOCK_ELEMENTS, ELEMENTS, Block, TensorSpec
+from enginefleet.weights.outline import BLOCK_ELEMENTS, ELEMENTS, Block, Outline, TensorSpec
 from enginefleet.weights.patch import Frames, Header
 from enginefleet.weights.store import Draft, Store
 from tests.support.models import edit_json, nudged
@@ -53,7 +53,7 @@ def test_any_change_of_a_block_survives_its_encoding(dtype, size, data):
     old, new = np.zeros(size, f"u{block.width}"), np.zeros(size, f"u{block.width}")
     new[list(wanted)] = np.array(list(wanted.values()), new.dtype)
     positions = changes.differing(old, new)
-    (frame,) = changes.encode(changes.Change(positions, new[positions]))
+    (frame,) = changes.encode([(block, changes.Change(positions, new[positions]))])
     change = changes.decode(frame.payload, frame.size, block)
     old[change.positions] += change.steps
     assert old.tolist() == new.tolist()
@@ -66,14 +66,17 @@ def test_any_change_of_a_block_survives_its_encoding(dtype, size, data):
         min_size=1,
     )
 )
-def test_a_change_across_blocks_has_the_frames_of_each_block_alone(wanted):
+def test_changes_that_are_encoded_together_have_the_frames_of_each_block_alone(wanted):
     numbers, places, steps = np.array([(*key, step) for key, step in sorted(wanted.items())]).T
     steps = steps.astype("u2")
-    assert changes.encode(changes.Change(numbers * BLOCK_ELEMENTS + places, steps)) == [
-        frame._replace(number=number)
+    blocks = Outline(files={}, tensors=[TensorSpec(name="t", dtype="BF16", shape=[5, BLOCK_ELEMENTS])]).blocks
+    each = [
+        (blocks[number], changes.Change(places[numbers == number], steps[numbers == number]))
         for number in np.unique(numbers)
-        for frame in changes.encode(changes.Change(places[numbers == number], steps[numbers == number]))
     ]
+    alone = [frame for one in each for frame in changes.encode([one])]
+    assert changes.encode(each) == alone
+    assert changes.encode([(blocks[0], changes.Change(numbers * BLOCK_ELEMENTS + places, steps))]) == alone
 
 
 @pytest.mark.parametrize("share", [0, 0.001, 0.3, 0.5, 1])

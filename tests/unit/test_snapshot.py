@@ -1,3 +1,6 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -80,11 +83,12 @@ def test_a_head_that_the_engine_would_ignore_is_refused(models):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("share", [0.01, 3], ids=["sparse", "dense"])
-def test_advancing_in_place_equals_a_fresh_capture_and_can_be_undone(models, device, share):
+@pytest.mark.parametrize("given", [iter, list])
+def test_advancing_in_place_equals_a_fresh_capture_and_can_be_undone(models, device, share, given):
     model, outline = models.model(1), read_folder(models.save(1)).outline.for_publishing("bfloat16")
     snapshot = Snapshot(outline, match(pairs_of(model), outline), pinned=device != "cpu")
     before, stepped = snapshot.digest, nudged(model, share)
-    snapshot.advance(match(pairs_of(stepped.to(device)), outline))
+    snapshot.advance(given(match(pairs_of(stepped.to(device)), outline)))
     assert before != snapshot.digest == capture(stepped, outline).digest
     snapshot.undo()
     assert snapshot.digest == outline.digest(snapshot.chunks()) == before
@@ -130,6 +134,42 @@ def test_weights_that_are_refused_halfway_leave_the_snapshot_as_it_was(saved):
                 match((nudged(model).state_dict() | {"model.norm.weight": last}).items(), outline)
             )
         assert outline.digest(snapshot.chunks()) == snapshot.digest
+
+
+def test_a_stream_may_reuse_its_tensor(saved):
+    model, outline = saved[0], saved[1].outline
+    snapshot, stepped = capture(model, outline), nudged(model)
+
+    def reused():
+        for name, tensor in stepped.named_parameters():
+            yield name, (buffer := tensor.detach().clone())
+            buffer.zero_()
+
+    snapshot.advance(match(reused(), outline))
+    assert snapshot.digest == capture(stepped, outline).digest
+
+
+@pytest.mark.parametrize("at_once", [1, 1000, 1 << 30])
+def test_a_patch_that_finds_no_room_leaves_the_snapshot_as_it_was(saved, at_once, monkeypatch):
+    model, outline = saved[0], saved[1].outline
+    snapshot, pwrite = capture(model, outline), os.pwrite
+    before = snapshot.digest
+    monkeypatch.setattr("enginefleet.weights.patch._ENCODED_AT_ONCE", at_once)
+    monkeypatch.setattr(
+        os, "pwrite", lambda file, data, start: pwrite(file, data[: max(0, 2000 - start)], start)
+    )
+    with pytest.raises(OSError, match="No space"):
+        snapshot.advance(list(match(pairs_of(nudged(model)), outline)))
+    assert outline.digest(snapshot.chunks()) == snapshot.digest == before
+    snapshot.advance(match(pairs_of(model), outline))
+    assert snapshot.digest == before
+
+
+def test_advancing_leaves_the_trainer_its_threads(saved):
+    model, outline, threads = saved[0], saved[1].outline, torch.get_num_threads()
+    capture(model, outline).advance(list(match(pairs_of(nudged(model)), outline)))
+    with ThreadPoolExecutor(1) as later:
+        assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == threads
 
 
 def test_a_vision_models_parts_find_their_published_names_unless_two_would_fit():

@@ -10,6 +10,7 @@ from enginefleet.api.errors import CannotSwapError, WeightsDivergedError
 from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet.weights.folder import WEIGHTS_FILE, read_file
 from enginefleet.weights.store import Draft
+from enginefleet_engine.plugin import regions
 from enginefleet_engine.plugin.orders import Order, Stage
 from enginefleet_engine.plugin.swap import Swapper
 from enginefleet_engine.plugin.worker import obey
@@ -43,8 +44,13 @@ def checkpoint(folder, weights):
     return Checkpoint(folder, source.outline, draft.digest())
 
 
+@pytest.fixture(params=[1, 1 << 20], ids=["a run for each tensor", "one run"])
+def runs(request, monkeypatch):
+    monkeypatch.setattr("enginefleet.weights.edits._RUN_ELEMENTS", request.param)
+
+
 @pytest.fixture(params=DEVICES)
-def setting(request, tmp_path):
+def setting(request, tmp_path, runs):
     torch.manual_seed(0)
     old = {name: torch.randn(64, 48).bfloat16() for name in ("q", "k", "o", "unused")}
     new = {name: torch.where(torch.rand(64, 48) < 0.03, -tensor, tensor) for name, tensor in old.items()}
@@ -63,9 +69,7 @@ def same(first, second):
     return all(map(torch.equal, first.parameters(), second.parameters()))
 
 
-@pytest.mark.parametrize("at_once", [1, 1 << 20])
-def test_a_swap_equals_a_reload_and_keeps_every_address(setting, at_once, monkeypatch):
-    monkeypatch.setattr("enginefleet_engine.plugin.swap._STAGED_AT_ONCE", at_once)
+def test_a_swap_equals_a_reload_and_keeps_every_address(setting):
     model, swapper, edits, reloaded = setting
     addresses, untouched = [each.data_ptr() for each in model.parameters()], swapper.fingerprint(buffers=True)
     swapper.stage("2:1", edits)
@@ -80,12 +84,38 @@ def test_a_swap_equals_a_reload_and_keeps_every_address(setting, at_once, monkey
     swapper.compare(edits)
 
 
-def test_places_are_staged_as_a_gpu_takes_them(setting):
+def test_places_are_staged_as_a_gpu_takes_them(setting, tmp_path):
     model, swapper, edits, reloaded = setting
     swapper._index = torch.int32
+    swapper.trace(read_file(tmp_path / "old" / WEIGHTS_FILE).outline.tensors)
     swapper.stage("2:1", edits)
     swapper.commit("2:1")
     assert same(model, reloaded)
+
+
+@pytest.mark.parametrize("traced", ["F16", "F32"])
+def test_the_map_holds_for_versions_of_another_type_than_the_first(setting, tmp_path, traced):
+    model, swapper, edits, reloaded = setting
+    first = read_file(tmp_path / "old" / WEIGHTS_FILE).outline.tensors
+    swapper.trace([each.replace(dtype=traced) for each in first])
+    swapper.stage("2:1", edits)
+    swapper.commit("2:1")
+    assert same(model, reloaded)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("reach", [1, 5000, 2**31 - 1, 2**63 - 1])
+def test_a_region_shows_each_of_its_tensors_where_it_is(device, reach):
+    kinds = [torch.bfloat16, torch.float32, torch.float16] * 4
+    wholes = [torch.randn(1000 + number, device=device).to(kind) for number, kind in enumerate(kinds)]
+    tensors = [*wholes, wholes[0][7:], torch.randn(1 << 24, device=device).bfloat16()]
+    places = regions.place(tensors, reach)
+    for tensor, (region, start) in zip(tensors, places, strict=True):
+        assert region[start:].data_ptr() == tensor.data_ptr()
+        assert torch.equal(region[start:][: len(tensor)].view(tensor.dtype), tensor)
+        assert len(region) <= max(reach, tensor.untyped_storage().nbytes() // tensor.itemsize)
+    count = len({id(each.region) for each in places})
+    assert count == {1: 13, 2**63 - 1: 3}.get(reach, count)
 
 
 def test_live_weights_that_are_not_the_base_are_noticed(setting):
@@ -110,7 +140,7 @@ def test_a_device_that_runs_out_of_memory_while_staging_stays_as_it_was(setting,
 
     _, swapper, edits, _ = setting
     untouched = swapper.fingerprint(buffers=True)
-    monkeypatch.setattr(torch, "cat", full)
+    monkeypatch.setattr(torch.Tensor, "gather", full)
     outcome = obey(Order(stage=Stage(label="2:1", edits=edits)), None, swapper, None)
     assert isinstance(outcome.failure.to_error(), CannotSwapError)  # So the version is reloaded.
     swapper.commit("2:1")

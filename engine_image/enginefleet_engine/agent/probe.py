@@ -37,6 +37,6 @@ def excerpt(checkpoint: Checkpoint, first: int, end: int, path: Path) -> Edits:
     runs: list[Run] = []
     with path.open("wb") as file:
         for block, values in islice(checkpoint.values(first), end - first):
-            runs.append(Run(block.tensor.name, block.width, block.size, file.tell(), block.first))
+            runs.append(Run(block.tensor.dtype, file.tell(), {block.tensor.name: block.size}, block.first))
             file.write(raw(values))
     return Edits(file=path, runs=tuple(runs))

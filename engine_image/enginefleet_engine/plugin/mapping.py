@@ -4,11 +4,10 @@ The loader runs once on tensors without data, with all its writes held back. Eac
 says which part of a checkpoint tensor goes to which part of a fused or sharded parameter.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,44 +16,37 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from enginefleet.api.errors import CannotSwapError
 from enginefleet.weights.changes import Positions, Values
-from enginefleet.weights.outline import TensorSpec
-from enginefleet.weights.tensors import BITS, torch_dtype
+from enginefleet.weights.edits import Run
+from enginefleet.weights.outline import ELEMENTS, TensorSpec
+from enginefleet.weights.tensors import torch_dtype
+from enginefleet_engine.plugin import regions
 
 
-@dataclass(frozen=True)
+class Located(NamedTuple):
+    """Elements in one region."""
+
+    region: Tensor
+    places: Tensor
+    columns: Sequence[Tensor]
+    """Values for them, in the bits of the live type."""
+    owners: Sequence[tuple[str, int]]
+    """The checkpoint's tensors that they are from, in turn, and how many from each."""
+
+
 class Piece:
-    source: Tensor
-    """A view, without data, of the checkpoint tensor."""
-    target: Tensor
-    """The live elements that it fills."""
-    memory: Tensor
-    """The target's storage from its first element on, flat, as integers."""
+    """`source` is a view, without data, of a checkpoint's tensor. It fills the live elements of `target`."""
 
-    @cached_property
-    def _span(self) -> Positions | None:
-        """Where it starts and ends in the checkpoint tensor, if it is one stretch there and in `memory`."""
-        is_stretch = self.source.is_contiguous() and self.target.is_contiguous()
-        return np.array([0, self.source.numel()]) + int(self.source.storage_offset()) if is_stretch else None
+    def __init__(self, source: Tensor, target: Tensor, place: regions.Place) -> None:
+        self.source, self.target = source, target
+        self.region, self.start = place
+        self.first = int(source.storage_offset())
+        self.end = self.first + source.numel() if source.is_contiguous() and target.is_contiguous() else None
+        """In the checkpoint's tensor, if the piece is one stretch both there and in the region."""
 
-    def locate(self, positions: Positions, *columns: Values) -> list[Tensor]:
-        """Of some rising positions in the checkpoint tensor: where in `memory` those are that land here,
-        and then each column's values for them, in the live type. All are on the device.
-        """
-        source, target, first = self.source, self.target, int(self.source.storage_offset())
-        if self._span is not None:
-            start, end = positions.searchsorted(self._span).tolist()
-            places, *values = [self._onto(each[start:end]) for each in (positions, *columns)]
-            places = places - first if first else places
-        else:
-            inside, places = self._strided(self._onto(positions) - first)
-            values = [self._onto(each)[inside] for each in columns]
-        if source.dtype != target.dtype:
-            values = [each.view(source.dtype).to(target.dtype).view(self.memory.dtype) for each in values]
-        return [places, *values]
-
-    def _strided(self, rest: Tensor) -> tuple[Tensor, Tensor]:
-        source, target, places = self.source, self.target, torch.zeros_like(rest)
-        inside = rest >= 0
+    def unravel(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of some positions in the checkpoint's tensor land here, and their places in the region."""
+        source, target, rest = self.source, self.target, positions - self.first
+        inside, places = rest >= 0, torch.full_like(rest, self.start)
         for stride, size, step in sorted(
             zip(source.stride(), source.shape, target.stride(), strict=True), reverse=True
         ):
@@ -66,9 +58,68 @@ class Piece:
         inside &= rest == 0
         return inside, places[inside]
 
-    def _onto(self, array: Values) -> Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if self.memory.is_cpu else tensor.to(self.memory.device)
+    def located(
+        self, dtype: str, places: Tensor, columns: Sequence[Tensor], owners: Sequence[tuple[str, int]]
+    ) -> Located:
+        """`dtype` is that of the columns. A later version need not have the one that was traced."""
+        given, region = getattr(torch, ELEMENTS[dtype].torch_name), self.region
+        columns = [each.to(region.device) for each in columns]
+        if given != self.target.dtype:
+            columns = [each.view(given).to(self.target.dtype).view(region.dtype) for each in columns]
+        return Located(region, places.to(region.device), columns, owners)
+
+
+Pieces = dict[str, list[Piece]]
+
+
+class _Stretch(NamedTuple):
+    name: str
+    piece: Piece
+    start: int
+    """In a run's arrays."""
+    size: int
+
+
+def locate(pieces: Pieces, run: Run, positions: Positions, *columns: Values) -> Iterator[Located]:
+    """Those of a run's elements that this rank holds.
+
+    Nearly every call into torch or numpy lets go of the interpreter lock and takes it back, which can make
+    the engine's loop wait. So all stretches in a region are located by the same few calls.
+    """
+    stretches, plain, end = defaultdict(list), positions.data, 0
+    for name, count in run.counts.items():
+        start, end = end, end + count
+        for piece in pieces.get(name, ()):
+            if piece.end is None:
+                own = [torch.from_numpy(each[start:end]) for each in (positions, *columns)]
+                own = [each.to(piece.region.device) for each in own]
+                inside, places = piece.unravel(own[0])
+                values = [each[inside] for each in own[1:]]
+                yield piece.located(run.dtype, places, values, [(name, len(places))])
+            else:
+                low = bisect_left(plain, piece.first, start, end)
+                size = bisect_left(plain, piece.end, low, end) - low
+                stretches[id(piece.region)].append(_Stretch(name, piece, low, size))
+    for group in stretches.values():
+        yield _joined(run.dtype, group, [positions, *columns])
+
+
+def _joined(dtype: str, stretches: list[_Stretch], arrays: list[Values]) -> Located:
+    names, pieces, starts, sizes = zip(*stretches, strict=True)
+    skips, size = [], 0
+    for each in stretches:
+        skips.append(each.start - size)
+        size += each.size
+    if len(set(skips)) == 1:
+        positions, *columns = (each[starts[0] : starts[0] + size] for each in arrays)
+    else:
+        chosen = np.repeat(skips, sizes) + np.arange(size)
+        positions, *columns = (each.take(chosen) for each in arrays)
+    places = np.repeat([each.start - each.first for each in pieces], sizes)
+    places += positions
+    owners = list(zip(names, sizes, strict=True))
+    tensors = list(map(torch.from_numpy, columns))
+    return stretches[0].piece.located(dtype, torch.from_numpy(places), tensors, owners)
 
 
 class _Recorder(TorchDispatchMode):
@@ -92,7 +143,8 @@ class _Recorder(TorchDispatchMode):
         self.copies.append((name, source, target))
 
 
-def trace(model: Any, tensors: Iterable[TensorSpec]) -> dict[str, list[Piece]]:
+def trace(model: Any, tensors: Iterable[TensorSpec], reach: int) -> Pieces:
+    """`reach` is the most elements that a region should have."""
     empty = {
         tensor.name: torch.empty(tensor.shape, dtype=torch_dtype(tensor), device="meta") for tensor in tensors
     }
@@ -104,10 +156,8 @@ def trace(model: Any, tensors: Iterable[TensorSpec]) -> dict[str, list[Piece]]:
         raise
     except Exception as error:  # Loaders were not written for this, and may fail in any way.
         raise CannotSwapError(f"the engine's loader cannot be traced: {error!r}") from error
-    pieces = defaultdict(list)
-    for name, source, target in recorder.copies:
-        memory = torch.empty(0, dtype=BITS[target.itemsize], device=target.device).set_(
-            target.untyped_storage()
-        )
-        pieces[name].append(Piece(source.squeeze(), target.squeeze(), memory[target.storage_offset() :]))
+    pieces, copies = defaultdict(list), [each for each in recorder.copies if each[2].numel()]
+    places = regions.place([target for _, _, target in copies], reach)
+    for (name, source, target), place in zip(copies, places, strict=True):
+        pieces[name].append(Piece(source.squeeze(), target.squeeze(), place))
     return dict(pieces)

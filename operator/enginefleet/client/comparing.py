@@ -6,11 +6,10 @@ from itertools import batched
 from threading import Semaphore
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from enginefleet.weights.changes import Change, Positions, Values, block_edges, differing, is_dense, pick
+from enginefleet.weights.changes import Change, Positions, Values, by_block, differing, is_dense, pick
 from enginefleet.weights.outline import BLOCK_ELEMENTS, Block
 from enginefleet.weights.tensors import BITS, side_stream, to_values, torch_dtype
 
@@ -21,19 +20,19 @@ _HELD_RUNS = 3
 
 class Found(NamedTuple):
     block: Block
-    old: Values
-    """The snapshot, from that block on."""
     change: Change
     new: Values
     """At the change's positions."""
 
 
 Find = Callable[[], list[Found]]
-"""The rest of a comparison, for another thread. It no longer reads the trainer's tensor."""
+"""The rest of a comparison, for another thread."""
 
 
 class Comparer:
-    def __init__(self, snapshot: Tensor) -> None:
+    def __init__(self, snapshot: Tensor, *, lasting: bool) -> None:
+        """Unless the tensors are `lasting`, a `Find` no longer reads its own: a stream may have reused it."""
+        self._lasting = lasting
         self._snapshot = snapshot
         self._room = Semaphore(_HELD_RUNS)
 
@@ -43,9 +42,10 @@ class Comparer:
 
     def on_host(self, blocks: list[Block], flat: Tensor) -> Iterator[Find]:
         for block in blocks:
-            # Always a copy: a lazy stream may reuse its tensor before another thread gets to this block.
-            new = flat[block.first : block.first + block.size].to("cpu", torch_dtype(block.tensor), copy=True)
-            yield partial(_between, block, to_values(self._old(block, block)), to_values(new))
+            new = flat[block.first : block.first + block.size]
+            if not (self._lasting and new.is_cpu):
+                new = new.to("cpu", torch_dtype(block.tensor), copy=True)
+            yield partial(_after_cast, block, to_values(self._old(block, block)), new)
 
     def on_device(self, blocks: list[Block], flat: Tensor) -> Iterator[Find]:
         """The snapshot crosses the bus, and only what changed comes back.
@@ -69,7 +69,7 @@ class Comparer:
         finally:
             self._room.release()
         if not isinstance(positions, slice):
-            return [Found(run[0], old, Change(positions, steps), old.take(positions) + steps)]
+            return [Found(run[0], Change(positions, steps), old.take(positions) + steps)]
         spans = (slice(start, start + BLOCK_ELEMENTS) for start in range(0, len(old), BLOCK_ELEMENTS))
         return [
             found
@@ -81,10 +81,14 @@ class Comparer:
         return self._snapshot[first.start : last.start + last.nbytes].view(BITS[first.width])
 
 
+def _after_cast(block: Block, old: Values, new: Tensor) -> list[Found]:
+    return _between(block, old, to_values(new.to(torch_dtype(block.tensor))))
+
+
 def _between(block: Block, old: Values, new: Values) -> list[Found]:
     positions = differing(old, new)
     new = pick(new, positions)
-    return [Found(block, old, Change(positions, new - pick(old, positions)), new)]
+    return [Found(block, Change(positions, new - pick(old, positions)), new)]
 
 
 def _fetch(run: list[Block], steps: Tensor) -> tuple[Positions | slice, Values]:
@@ -93,7 +97,7 @@ def _fetch(run: list[Block], steps: Tensor) -> tuple[Positions | slice, Values]:
         changed = steps.nonzero().squeeze(1)
         if not is_dense(len(changed), len(steps)):
             positions = changed.cpu().numpy()
-            counts = np.diff(block_edges(positions)).tolist()
-            if not any(is_dense(count, block.size) for count, block in zip(counts, run, strict=False)):
+            counts = by_block(run[0], positions)
+            if not any(is_dense(count, run[number - run[0].number].size) for number, count in counts):
                 return positions, to_values(steps[changed].cpu())
         return slice(None), to_values(steps.cpu())

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -17,6 +17,9 @@ from enginefleet.transport.calls import TRANSFER
 from enginefleet.weights.naming import Convert, Match, Pairs, match
 from enginefleet.weights.outline import Outline
 from enginefleet.weights.store import reporting_full_disk
+
+_HOLDERS: tuple[type, ...] = list, tuple, type({}.items())
+"""Any other kind of pairs may make its tensors one at a time, or reuse them."""
 
 
 def current_gpu() -> int | None:
@@ -60,7 +63,10 @@ class Publisher:
                 address = self._address or await asyncio.to_thread(_own_address, self._toward)
                 rendezvous = self._supplier.listen(address, terms.device, gpu, terms.rendezvous)
             self._announcer.waiting_for = "the weights to be copied"
-            snapshot = await self._capture(terms, outline, match(pairs, outline, convert), gpu)
+            matches: Iterable[Match] = match(pairs, outline, convert)
+            if isinstance(pairs, _HOLDERS) and not convert:
+                matches = await _in_thread(partial(list, matches), gpu)
+            snapshot = await self._capture(terms, outline, matches, gpu)
             captured()
             try:
                 served = await self._announcer.announce(
@@ -73,7 +79,7 @@ class Publisher:
             return served
 
     async def _capture(
-        self, terms: Terms, outline: Outline, matches: Iterator[Match], gpu: int | None
+        self, terms: Terms, outline: Outline, matches: Iterable[Match], gpu: int | None
     ) -> Snapshot:
         supplier = self._supplier
         for each in supplier.snapshots:

@@ -3,14 +3,16 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from itertools import groupby
 
 import torch
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from enginefleet.client.comparing import Comparer, Find
-from enginefleet.weights.changes import Values, raw
+from enginefleet.weights.changes import Positions, Values, by_block, raw
 from enginefleet.weights.naming import Match
 from enginefleet.weights.outline import Block, Outline, block_hash
 from enginefleet.weights.patch import Frames, Header
@@ -45,11 +47,14 @@ class Snapshot:
         return (raw(self._values(block)) for block in self.outline.blocks)
 
     def advance(self, matches: Iterable[Match]) -> None:
-        """Take new weights in place, keeping the patch. If they are refused, the snapshot stays as it was."""
+        """Take new weights in place, keeping the patch. If they are refused, the snapshot stays as it was.
+
+        Only a collection's tensors are read after the next one has been asked for.
+        """
         self.forget_patch()
-        frames, comparer = Frames(), Comparer(self.data)
+        frames, comparer = Frames(), Comparer(self.data, lasting=isinstance(matches, Collection))
         try:
-            with ThreadPoolExecutor(_THREADS) as pool:
+            with ThreadPoolExecutor(_THREADS, initializer=work_alone) as pool:
                 pending: deque[Future[None]] = deque()
                 for _, spec, tensor in matches:
                     for find in comparer.compare(self._blocks.get(spec.name, []), tensor.reshape(-1)):
@@ -58,6 +63,7 @@ class Snapshot:
                             pending.popleft().result()
                 for future in pending:
                     future.result()
+            frames.spool(whole=True)
         except BaseException:
             self._undo(frames)
             raise
@@ -84,19 +90,38 @@ class Snapshot:
         return block_hash(raw(self._values(block)))
 
     def _record(self, frames: Frames, find: Find) -> None:
-        for block, values, change, new in find():
+        for block, change, new in find():
             if len(new):
                 check_finite(block.tensor, new)
-                changed = frames.add(block, change)
-                values[change.positions] = new
-                for number in changed:
-                    self._hashes[number] = block_hash(raw(self._values(self.outline.blocks[number])))
+                frames.add(block, change)
+                self._write(block, change.positions, new)
+        frames.spool()
 
     def _undo(self, frames: Frames) -> None:
-        for block, change in frames.changes(self.outline):
-            self._values(block)[change.positions] -= change.steps
-            self._hashes[block.number] = block_hash(raw(self._values(block)))
+        for block, (positions, steps) in frames.changes(self.outline):
+            self._write(block, positions, self._reach(block, positions)[positions] - steps)
         frames.close()
+
+    def _write(self, block: Block, positions: Positions | slice, new: Values) -> None:
+        self._reach(block, positions)[positions] = new
+        for number, _ in by_block(block, positions):
+            self._hashes[number] = block_hash(raw(self._values(self.outline.blocks[number])))
+
+    def _reach(self, block: Block, positions: Positions | slice) -> Values:
+        """What positions that count from this block refer to."""
+        last = block if isinstance(positions, slice) else self._blocks[block.tensor.name][-1]
+        return self._bytes[block.start : last.start + last.nbytes].view(f"<u{block.width}")
+
+
+def work_alone() -> None:
+    """Keep torch from giving this thread a team of helpers, which would spin on the other threads' cores."""
+    torch.get_num_threads()  # A thread's first call sets its team's size.
+    _openmp().limit(limits=1)
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
 
 
 def _pin(owner: object, data: torch.Tensor) -> None:

@@ -4,8 +4,12 @@ Elements are handled as unsigned integers of their width, whatever they stand fo
 patch exact for NaN, -0 and every type.
 """
 
+import mmap
 import threading
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,14 +49,14 @@ class Change(NamedTuple):
 
     def apply(self, values: Values) -> tuple[Values, Values]:
         """Change a block's values in place. Returns the old and the new values at the positions."""
-        old = pick(values, self.positions).copy()
+        old = values.copy() if isinstance(self.positions, slice) else values.take(self.positions)
         values[self.positions] = new = old + self.steps
         return old, new
 
 
 class Frame(NamedTuple):
     number: int
-    """Of its block, counted from the one in which the positions begin."""
+    """Of its block."""
     size: int
     """In elements."""
     payload: bytes
@@ -62,8 +66,10 @@ def pick(values: Values, positions: Positions | slice) -> Values:
     return values[positions] if isinstance(positions, slice) else values.take(positions)  # Twice as fast.
 
 
-def new_values(block: Block) -> Values:
-    return np.empty(block.size, f"<u{block.width}")
+def new_buffer(nbytes: int) -> NDArray[np.uint8]:
+    """At the start of a page. malloc gives 16 bytes past it, where some AMD CPUs copy 5 times slower."""
+    spare = np.empty(nbytes + mmap.PAGESIZE, np.uint8)
+    return spare[-spare.ctypes.data % mmap.PAGESIZE :][:nbytes]
 
 
 def raw(array: NDArray[Any]) -> memoryview:
@@ -80,23 +86,31 @@ def is_dense(changed: int, size: int) -> bool:
     return changed > size // 2
 
 
-def encode(change: Change) -> list[Frame]:
-    """One frame for each changed block.
+def encode(changes: Sequence[tuple[Block, Change]]) -> list[Frame]:
+    """One frame for each changed block. No change is empty.
 
-    Positions may run on through the following blocks of a tensor, if none of those is dense. Threads that
-    work on single blocks would spend most of their time waiting for the interpreter lock.
+    Positions may run on through the following blocks of a tensor, if none of those is dense. Many changes are
+    encoded by the same few calls, since threads that make many spend their time waiting for each other.
     """
-    positions, steps = change
-    # Small steps in either direction become small numbers: 0, -1, 1, -2 turn into 0, 1, 2, 3.
-    folded = (steps << 1) ^ -(steps >> (8 * steps.itemsize - 1))
-    if isinstance(positions, slice):
-        return [Frame(0, len(steps), _compress(list(_planes(folded))))]
-    edges = block_edges(positions)
-    starts = edges[:-1]
-    gaps = np.empty(len(positions), _GAP)
-    np.subtract(positions[1:], positions[:-1], out=gaps[1:], casting="unsafe")
+    frames, sparse = [], defaultdict(list)
+    for block, change in changes:
+        if isinstance(change.positions, slice):
+            frames.append(Frame(block.number, block.size, _compress(list(_planes(_folded(change.steps))))))
+        else:
+            sparse[block.width].append((block, change.positions, change.steps))
+    return frames + [frame for alike in sparse.values() for frame in _encode_sparse(alike)]
+
+
+def _encode_sparse(changes: list[tuple[Block, Positions, Values]]) -> Iterator[Frame]:
+    numbers, counts = zip(*(each for block, own, _ in changes for each in by_block(block, own)), strict=True)
+    bounds = list(accumulate(counts, initial=0))
+    _, all_positions, steps = zip(*changes, strict=True)
+    edges, places = np.array(bounds), np.concatenate(all_positions, dtype=_GAP, casting="unsafe")
+    starts, gaps = edges[:-1], np.empty_like(places)
+    np.subtract(places[1:], places[:-1], out=gaps[1:])
     gaps -= 1
-    gaps[starts] = positions[starts] % BLOCK_ELEMENTS
+    gaps[starts] = places[starts] % BLOCK_ELEMENTS
+    folded = _folded(np.concatenate(steps))
     folded -= 1  # No step is 0.
     short_gaps, long_gaps, gap_edges = _capped(gaps, _LONG_GAP, edges)
     short_steps, long_steps, step_edges = _capped(folded, _LONG_STEP, edges)
@@ -104,23 +118,31 @@ def encode(change: Change) -> list[Frame]:
     following = short_steps * 16
     following[starts] = 0
     short_steps[:-1] |= following[1:]
-    frames = []
-    for number, (start, end) in enumerate(pairwise(edges.tolist())):
-        if start < end:
-            parts = [
-                short_gaps[start:end],
-                short_steps[start:end:2].tobytes(),
-                *long_gaps[:, gap_edges[number] : gap_edges[number + 1]],
-                *long_steps[:, step_edges[number] : step_edges[number + 1]],
-            ]
-            frames.append(Frame(number, end - start, _compress(parts)))
-    return frames
+    for index, (start, end) in enumerate(pairwise(bounds)):
+        parts = [
+            short_gaps[start:end],
+            short_steps[start:end:2].tobytes(),
+            *long_gaps[:, gap_edges[index] : gap_edges[index + 1]],
+            *long_steps[:, step_edges[index] : step_edges[index + 1]],
+        ]
+        yield Frame(numbers[index], end - start, _compress(parts))
 
 
-def block_edges(positions: Positions) -> Positions:
-    """Where each block's share of some positions begins, up to the last that has any, and where that ends."""
-    last = positions[-1] if len(positions) else 0
-    return positions.searchsorted(np.arange(0, last + BLOCK_ELEMENTS + 1, BLOCK_ELEMENTS))
+def _folded(steps: Values) -> Values:
+    """Small steps in either direction become small numbers: 0, -1, 1, -2 turn into 0, 1, 2, 3."""
+    folded: Values = (steps << 1) ^ -(steps >> (8 * steps.itemsize - 1))
+    return folded
+
+
+def by_block(first: Block, positions: Positions | slice) -> list[tuple[int, int]]:
+    """The numbers of the blocks that have any of some positions, which count from `first`, and how many."""
+    if isinstance(positions, slice):
+        return [(first.number, first.size)]
+    if len(positions) and positions[-1] < BLOCK_ELEMENTS:
+        return [(first.number, len(positions))]
+    ends = np.arange(0, positions[-1:].sum() + BLOCK_ELEMENTS + 1, BLOCK_ELEMENTS)
+    counts = np.diff(positions.searchsorted(ends)).tolist()
+    return [(number, count) for number, count in enumerate(counts, first.number) if count]
 
 
 def _capped(numbers: Values, cap: int, edges: Positions) -> tuple[Values, Values, list[int]]:
@@ -141,31 +163,42 @@ def _compress(parts: list[Any]) -> bytes:
 
 def decode(payload: bytes, count: int, block: Block) -> Change:
     dtype = np.dtype(f"<u{block.width}")
-    stream = _contexts.decompressor.stream_reader(payload)
-
-    def read(length: int, kind: np.dtype[Any] = np.dtype(np.uint8)) -> Values:  # noqa: B008
-        planes = np.frombuffer(stream.read(length * kind.itemsize), np.uint8).reshape(kind.itemsize, length)
-        return np.stack(list(planes), axis=1).view(kind).ravel() if kind.itemsize > 1 else planes[0].copy()
-
     try:
-        positions: Positions | slice = slice(None)
+        data = _contexts.decompressor.stream_reader(payload).read(count * (2 + _GAP.itemsize + block.width))
         if count == block.size:
-            folded = read(count, dtype)
-        else:
-            gaps, pairs = read(count), read((count + 1) // 2)
-            folded = np.stack([pairs & 15, pairs >> 4], axis=1).ravel()[:count].astype(dtype)
-            long_gaps, long_steps = np.flatnonzero(gaps == _LONG_GAP), np.flatnonzero(folded == _LONG_STEP)
-            strides = gaps.astype(np.intp) + 1
-            strides[long_gaps] += read(len(long_gaps), _GAP)
-            folded[long_steps] += read(len(long_steps), dtype)
-            folded += 1
-            strides[0] -= 1
-            positions = strides.cumsum()
-            if positions[-1] >= block.size:
-                raise ValueError("a position lies outside the block")
+            return Change(slice(None), _unfolded(_from_planes(data, 0, count, dtype)))
+        gaps = np.frombuffer(data, np.uint8, count)
+        pairs = np.frombuffer(data, np.uint8, (count + 1) // 2, count)
+        strides, steps = gaps.astype(np.intp), _step_pairs(dtype).take(pairs, 0).ravel()[:count]
+        long, start = (gaps == _LONG_GAP).nonzero()[0], count + len(pairs)
+        strides[long] = _from_planes(data, start, len(long), _GAP) + np.intp(_LONG_GAP)
+        start += len(long) * _GAP.itemsize
+        if len(long := (steps == 0).nonzero()[0]):
+            steps[long] = _unfolded(_from_planes(data, start, len(long), dtype) + (_LONG_STEP + 1))
+        strides[1:] += 1
+        positions = np.add.accumulate(strides)
+        if positions[-1] >= block.size:
+            raise ValueError("a position lies outside the block")
     except (zstandard.ZstdError, ValueError) as error:
         raise CorruptPatchError(f"the patch is damaged in tensor {block.tensor.name}: {error}") from None
-    return Change(positions, (folded >> 1) ^ -(folded & 1))
+    return Change(positions, steps)
+
+
+def _unfolded(folded: Values) -> Values:
+    steps: Values = (folded >> 1) ^ -(folded & 1)
+    return steps
+
+
+@cache
+def _step_pairs(dtype: np.dtype[Any]) -> Values:
+    """The two steps that each byte stands for, with 0 for a long one."""
+    steps = np.append(_unfolded(np.arange(1, _LONG_STEP + 1, dtype=dtype)), dtype.type(0))
+    return np.stack([np.tile(steps, 16), steps.repeat(16)], axis=1)
+
+
+def _from_planes(data: bytes, start: int, count: int, dtype: np.dtype[Any]) -> Values:
+    planes = np.frombuffer(data, np.uint8, count * dtype.itemsize, start).reshape(dtype.itemsize, count)
+    return planes.T.flatten().view(dtype)
 
 
 def _planes(values: Values) -> Values:

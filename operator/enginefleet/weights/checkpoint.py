@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Self
 
 from enginefleet.api.errors import CorruptCheckpointError, CorruptPatchError, FleetError, WrongBaseError
-from enginefleet.weights.changes import Values, differing, raw
+from enginefleet.weights.changes import Values, differing, new_buffer, raw
 from enginefleet.weights.edits import Edits, EditsWriter
 from enginefleet.weights.folder import WEIGHTS_FILE, read_file, read_side_files, read_values
-from enginefleet.weights.outline import Block, Hasher, Outline
+from enginefleet.weights.outline import BLOCK_ELEMENTS, Block, Outline, block_hash
 from enginefleet.weights.patch import Reader
 
 FOLD_DEPTH = 2
@@ -53,11 +53,14 @@ class Checkpoint:
 
     def is_intact(self) -> bool:
         with suppress(OSError, FleetError):
-            return self.outline.digest(self.data()) == self.digest
+            return self.read_digest() == self.digest
         return False
 
+    def read_digest(self) -> str:
+        return self.outline.digest_of(block_hash(raw(values)) for _, values in self.values())
+
     def values(self, first: int = 0) -> Generator[tuple[Block, Values]]:
-        """Each block's elements, from block number `first` on."""
+        """Each block's elements, from block number `first` on. Each array is good until the next comes."""
         with ExitStack() as stack:
             with self._files:
                 names = _names(self.depth)
@@ -67,19 +70,20 @@ class Checkpoint:
                 list(map(Reader, patches)),
                 os.fstat(weights.fileno()).st_size - self.outline.nbytes,
             )
+            buffer = new_buffer(8 * BLOCK_ELEMENTS)
             for block in self.outline.blocks:
                 if block.number < first:
                     for reader in readers:
                         reader.skip(block)
                     continue
-                values = read_values(weights, start + block.start, block)
+                values = read_values(weights, start + block.start, block, buffer)
                 for reader in readers:
                     if change := reader.change(block):
                         change.apply(values)
                 yield block, values
 
-    def data(self) -> Iterator[memoryview]:
-        return (raw(values) for _, values in self.values())
+    def data(self) -> Iterator[bytes]:
+        return (values.tobytes() for _, values in self.values())
 
     def derive(self, patches: Sequence[Path], folder: Path, digest: str, *, edits: bool) -> "Checkpoint":
         """Put this checkpoint with more patches into `folder`, if they do lead to `digest`."""
@@ -91,7 +95,7 @@ class Checkpoint:
             for name in self.outline.files:
                 (folder / name).hardlink_to(self.path / name)
         writer = EditsWriter(folder / _EDITS_FILE, self.outline) if edits and len(patches) == 1 else None
-        hasher = Hasher(self.outline)
+        hashes = []
         with ExitStack() as stack:
             readers = [Reader(stack.enter_context(path.open("rb"))) for path in patches]
             if readers[0].header.base != self.digest:
@@ -103,11 +107,11 @@ class Checkpoint:
                     old, new = change.apply(values)
                     if writer:
                         writer.add(block, change.positions, old, new)
-                hasher.update(raw(values))
+                hashes.append(block_hash(raw(values)))
             for reader in readers:
                 reader.finish()
-        if hasher.hexdigest() != digest:
-            raise CorruptPatchError(f"the patch leads to digest {hasher.hexdigest()}, not {digest}")
+        if (found := self.outline.digest_of(hashes)) != digest:
+            raise CorruptPatchError(f"the patch leads to digest {found}, not {digest}")
         derived = Checkpoint(folder, self.outline, digest, depth)
         derived.edits = (self.digest, writer.finish()) if writer else None
         return derived
@@ -136,11 +140,11 @@ class Checkpoint:
             try:
                 with (self.path / names[0]).open("rb") as anchor, folding.open("wb") as file:
                     file.write(anchor.read(os.fstat(anchor.fileno()).st_size - self.outline.nbytes))
-                    hasher = Hasher(self.outline)
-                    for data in self.data():
-                        hasher.update(data)
-                        file.write(data)
-                    if hasher.hexdigest() != self.digest:
+                    hashes = []
+                    for _, values in self.values():
+                        hashes.append(block_hash(raw(values)))
+                        file.write(raw(values))
+                    if self.outline.digest_of(hashes) != self.digest:
                         raise CorruptCheckpointError(f"the files of {self.digest} have been damaged on disk")
                 with self._files:
                     folding.replace(self.path / WEIGHTS_FILE)

@@ -9,41 +9,43 @@ import numpy as np
 
 from enginefleet.api.base import Model
 from enginefleet.weights.changes import Positions, Values, raw
-from enginefleet.weights.outline import Block, Outline, TensorSpec
+from enginefleet.weights.outline import ELEMENTS, Block, Outline
 from enginefleet.weights.reserves import SWAP_SHARE
 
-_RUN_ELEMENTS = 1 << 22
+_RUN_ELEMENTS = 1 << 17
+"""Enough that a worker makes few calls, and little enough for its arrays to stay in a CPU's cache."""
 
 
 class Run(NamedTuple):
-    """At `offset` in the file: `size` positions within the tensor, as many old values, and as many new."""
+    """Edits of one type. At `offset` in the file: their positions, their old values, and their new ones."""
 
-    tensor: str
-    width: int
-    size: int
+    dtype: str
     offset: int
+    counts: dict[str, int]
+    """For each tensor in turn, how many are its own. Their positions rise, and count from its start."""
     first: int | None = None
-    """If set, the file has only new values, for the positions from this one on."""
+    """If set, the file has only new values, for the positions of one tensor from this one on."""
 
 
 class Edits(Model):
     file: Path
     runs: tuple[Run, ...]
 
-    def read(self) -> Iterator[tuple[str, Positions, Values, Values]]:
+    def read(self) -> Iterator[tuple[Run, Positions, Values, Values]]:
         """The values come as signed integers, which torch takes."""
         if not self.runs:
             return
         with self.file.open("rb") as file:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        for tensor, width, size, offset, first in self.runs:
-            if first is None:
-                positions = np.frombuffer(data, np.intp, size, offset)
-                both = np.frombuffer(data, f"<i{width}", 2 * size, offset + positions.nbytes)
-                yield tensor, positions, both[:size], both[size:]
+        for run in self.runs:
+            size, kind = sum(run.counts.values()), f"<i{ELEMENTS[run.dtype].size}"
+            if run.first is None:
+                positions = np.frombuffer(data, np.intp, size, run.offset)
+                both = np.frombuffer(data, kind, 2 * size, run.offset + positions.nbytes)
+                yield run, positions, both[:size], both[size:]
             else:
-                new = np.frombuffer(data, f"<i{width}", size, offset)
-                yield tensor, np.arange(first, first + size), new[:0], new
+                new = np.frombuffer(data, kind, size, run.offset)
+                yield run, np.arange(run.first, run.first + size), new[:0], new
 
 
 class EditsWriter:
@@ -51,7 +53,8 @@ class EditsWriter:
         self._file = file
         self._room = SWAP_SHARE * sum(block.size for block in outline.blocks)
         self._runs: list[Run] = []
-        self._pending: list[tuple[TensorSpec, Positions, Values, Values]] = []
+        self._pending: list[tuple[Positions, Values, Values]] = []
+        self._size = self._end = 0
         file.unlink(missing_ok=True)  # A worker may have it mapped, and would die if it were cut short.
         file.touch()
 
@@ -60,19 +63,21 @@ class EditsWriter:
         return self._room < 0
 
     def add(self, block: Block, positions: Positions | slice, old: Values, new: Values) -> None:
-        """`old` and `new` are the values at those positions."""
+        """`old` and `new` are the values at those positions. Blocks come in order."""
         if isinstance(positions, slice):
             positions = np.flatnonzero(old != new)
             old, new = old[positions], new[positions]
         self._room -= len(positions)
         if self.overflowed or not len(positions):
             return
-        pending = self._pending
-        if pending and (
-            pending[0][0] is not block.tensor or sum(len(each[1]) for each in pending) > _RUN_ELEMENTS
-        ):
+        tensor = block.tensor
+        if not self._runs or self._runs[-1].dtype != tensor.dtype or self._size > _RUN_ELEMENTS:
             self._flush()
-        self._pending.append((block.tensor, positions + block.first, old, new))
+            self._runs.append(Run(tensor.dtype, self._end, {}))
+        counts = self._runs[-1].counts
+        counts[tensor.name] = counts.get(tensor.name, 0) + len(positions)
+        self._size += len(positions)
+        self._pending.append((positions + block.first if block.first else positions, old, new))
 
     def finish(self) -> Edits | None:
         """None if there are too many to swap."""
@@ -83,11 +88,7 @@ class EditsWriter:
         return Edits(file=self._file, runs=tuple(self._runs))
 
     def _flush(self) -> None:
-        if not self._pending:
-            return
-        tensors, positions, old, new = zip(*self._pending, strict=True)
         with self._file.open("ab") as file:
-            self._runs.append(Run(tensors[0].name, new[0].itemsize, sum(map(len, positions)), file.tell()))
-            file.writelines(map(raw, (*positions, *old, *new)))
+            file.writelines(raw(np.concatenate(column)) for column in zip(*self._pending, strict=True))
             file.write(bytes(-file.tell() % 8))
-        self._pending = []
+            self._pending, self._size, self._end = [], 0, file.tell()

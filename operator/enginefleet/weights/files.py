@@ -11,7 +11,7 @@ import numpy as np
 
 from enginefleet.api import errors
 from enginefleet.weights import folder as folders
-from enginefleet.weights.changes import Change, Values, differing, new_values, raw
+from enginefleet.weights.changes import Change, Values, differing, raw
 from enginefleet.weights.folder import INDEX_FILE, WEIGHTS_FILE, Folder
 from enginefleet.weights.outline import Block, Hasher, Outline
 from enginefleet.weights.patch import Frames, Header, Reader
@@ -40,6 +40,8 @@ def diff(old: Path, new: Path, output: Path) -> Summary:
                 base_hasher.update(raw(previous))
             positions = differing(previous, values)
             frames.add(block, Change(positions, values[positions] - previous[positions]))
+            frames.spool()
+        frames.spool(whole=True)
         names = sorted(before.files.keys() | after.files.keys())
         index = new / INDEX_FILE
         header = Header(
@@ -98,7 +100,9 @@ def _open(path: Path) -> Folder:
 
 def _base_reader(base: Folder) -> Callable[[Block], Values]:
     known = set(base.outline.tensors)
-    return lambda block: base.read(block) if block.tensor in known else np.zeros_like(new_values(block))
+    return lambda block: (
+        base.read(block) if block.tensor in known else np.zeros(block.size, f"<u{block.width}")
+    )
 
 
 def _packaging(result: Folder, *, lone: bool) -> dict[str, bytes]:

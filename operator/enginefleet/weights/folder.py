@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from enginefleet.api.base import describe
 from enginefleet.api.errors import CorruptCheckpointError
-from enginefleet.weights.changes import Values, new_values, raw
+from enginefleet.weights.changes import Values, new_buffer, raw
 from enginefleet.weights.outline import MAX_SIDE_BYTES, SIDE_FILE_PATTERN, Block, Outline, TensorSpec
 
 WEIGHTS_FILE = "model.safetensors"
@@ -46,15 +46,15 @@ class Folder:
     def read(self, block: Block) -> Values:
         path, offset = self.places[block.tensor.name]
         with path.open("rb", buffering=0) as file:
-            return read_values(file, offset + block.first * block.width, block)
+            return read_values(file, offset + block.first * block.width, block, new_buffer(block.nbytes))
 
     def data(self) -> Iterator[memoryview]:
         """The tensors' bytes in the outline's order."""
         return (raw(self.read(block)) for block in self.outline.blocks)
 
 
-def read_values(file: FileIO, offset: int, block: Block) -> Values:
-    values = new_values(block)
+def read_values(file: FileIO, offset: int, block: Block, buffer: Values) -> Values:
+    values = buffer[: block.nbytes].view(f"<u{block.width}")
     if os.preadv(file.fileno(), [raw(values)], offset) != block.nbytes:
         raise CorruptCheckpointError(f"{Path(str(file.name)).name} was cut short while it was being read")
     return values

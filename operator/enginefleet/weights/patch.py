@@ -27,6 +27,7 @@ _START = struct.Struct("<7sBI")
 _FRAME = struct.Struct("<III")
 _END = 0xFFFFFFFF
 _CHECKSUM_BYTES = 16
+_ENCODED_AT_ONCE = 1 << 16
 
 
 class Header(Model):
@@ -61,30 +62,46 @@ class Frames:
         self.changed = 0
         self._spool = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as this object)
         self._frames: dict[int, tuple[int, int, int]] = {}
+        self._waiting: list[tuple[Block, Change]] = []
         self._lock = threading.Lock()
-        self._end = 0
+        self._end = self._waiting_size = 0
 
     def close(self) -> None:
         self._spool.close()
 
-    def add(self, block: Block, change: Change) -> list[int]:
-        """Keep all of a change that begins in this block, or none. Returns the changed blocks' numbers."""
-        if not len(change.steps):
-            return []
-        frames, changed = changes.encode(change), int(np.count_nonzero(change.steps))
-        data = b"".join(frame.payload for frame in frames)
+    def add(self, block: Block, change: Change) -> None:
+        """Keep a change that begins in this block. It is encoded by a later `spool`."""
+        if len(change.steps):
+            with self._lock:
+                self._waiting.append((block, change))
+                self._waiting_size += len(change.steps)
+
+    def spool(self, *, whole: bool = False) -> None:
+        """Encode what waits, if it is much or the patch is whole. After an error it waits on."""
         with self._lock:
-            if os.pwrite(self._spool.fileno(), data, self._end) != len(data):
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            for number, count, payload in frames:
-                self._frames[block.number + number] = count, self._end, len(payload)
-                self._end += len(payload)
-            self.changed += changed
-        return [block.number + frame.number for frame in frames]
+            if not whole and self._waiting_size < _ENCODED_AT_ONCE:
+                return
+            taken, self._waiting, self._waiting_size = self._waiting, [], 0
+        try:
+            frames = changes.encode(taken)
+            data = b"".join(frame.payload for frame in frames)
+            changed = sum(int(np.count_nonzero(change.steps)) for _, change in taken)
+            with self._lock:
+                if os.pwrite(self._spool.fileno(), data, self._end) != len(data):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                for number, count, payload in frames:
+                    self._frames[number] = count, self._end, len(payload)
+                    self._end += len(payload)
+                self.changed += changed
+        except BaseException:
+            for block, change in taken:
+                self.add(block, change)
+            raise
 
     def changes(self, outline: Outline) -> Iterator[tuple[Block, Change]]:
         for number, count, payload in self._in_order():
             yield outline.blocks[number], changes.decode(payload, count, outline.blocks[number])
+        yield from self._waiting
 
     def size(self, header: Header) -> int:
         return len(_start(header)) + self._end + _FRAME.size * (len(self._frames) + 1) + _CHECKSUM_BYTES

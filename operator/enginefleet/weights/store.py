@@ -72,9 +72,7 @@ class Draft:
             raise CorruptCheckpointError(f"{size} bytes of weights arrived, not {self.outline.nbytes}")
         if self._appended == size:
             return self._hasher.hexdigest()
-        return self.outline.digest(
-            Checkpoint(self.folder, self.outline, "").data()
-        )  # Other processes wrote it.
+        return Checkpoint(self.folder, self.outline, "").read_digest()  # Other processes wrote it.
 
 
 class Store:
