@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager, suppress
 from itertools import pairwise
-from operator import truediv
+from operator import sub, truediv
 from pathlib import Path
 
 import openai
@@ -77,8 +77,17 @@ def asleep(loop, work):
     def awake():
         return sum(map(int, Path(f"/proc/{loop}/schedstat").read_text().split()[:2])) / 1e9
 
-    before, seconds = awake(), timed(work)
-    return seconds - (awake() - before), seconds
+    def clocks():
+        """The kernel books a running thread's time only at each tick, so this waits for one."""
+        stale = awake()
+        while (fresh := awake()) == stale:
+            pass
+        return time.perf_counter(), fresh
+
+    before = clocks()
+    work()
+    seconds, busy = map(sub, clocks(), before)
+    return seconds - busy, seconds
 
 
 @contextmanager

@@ -39,6 +39,7 @@ class Piece:
     def __init__(self, source: Tensor, target: Tensor, place: regions.Place) -> None:
         self.source, self.target = source, target
         self.region, self.start = place
+        self.is_whole = source.nbytes == source.untyped_storage().nbytes()
         self.first = int(source.storage_offset())
         self.end = self.first + source.numel() if source.is_contiguous() and target.is_contiguous() else None
         """In the checkpoint's tensor, if the piece is one stretch both there and in the region."""
@@ -96,10 +97,11 @@ def locate(pieces: Pieces, run: Run, positions: Positions, *columns: Values) -> 
                 inside, places = piece.unravel(own[0])
                 values = [each[inside] for each in own[1:]]
                 yield piece.located(run.dtype, places, values, [(name, len(places))])
-            else:
-                low = bisect_left(plain, piece.first, start, end)
-                size = bisect_left(plain, piece.end, low, end) - low
-                stretches[id(piece.region)].append(_Stretch(name, piece, low, size))
+                continue
+            low, high = start, end
+            if not piece.is_whole:
+                low, high = (bisect_left(plain, edge, start, end) for edge in (piece.first, piece.end))
+            stretches[id(piece.region)].append(_Stretch(name, piece, low, high - low))
     for group in stretches.values():
         yield _joined(run.dtype, group, [positions, *columns])
 

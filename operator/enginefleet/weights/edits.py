@@ -12,8 +12,8 @@ from enginefleet.weights.changes import Positions, Values, raw
 from enginefleet.weights.outline import ELEMENTS, Block, Outline
 from enginefleet.weights.reserves import SWAP_SHARE
 
-_RUN_ELEMENTS = 1 << 17
-"""Enough that a worker makes few calls, and little enough for its arrays to stay in a CPU's cache."""
+_RUN_ELEMENTS = 1 << 21
+"""A worker makes the same few calls for a run of any size, and each can hold its engine up."""
 
 
 class Run(NamedTuple):
@@ -89,6 +89,6 @@ class EditsWriter:
 
     def _flush(self) -> None:
         with self._file.open("ab") as file:
-            file.writelines(raw(np.concatenate(column)) for column in zip(*self._pending, strict=True))
+            file.writelines(raw(part) for column in zip(*self._pending, strict=True) for part in column)
             file.write(bytes(-file.tell() % 8))
             self._pending, self._size, self._end = [], 0, file.tell()
