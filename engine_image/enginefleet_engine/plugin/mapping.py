@@ -7,6 +7,7 @@ says which part of a checkpoint tensor goes to which part of a fused or sharded 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,27 +102,32 @@ def locate(pieces: Pieces, run: Run, positions: Positions, *columns: Values) -> 
             low, high = start, end
             if not piece.is_whole:
                 low, high = (bisect_left(plain, edge, start, end) for edge in (piece.first, piece.end))
-            stretches[id(piece.region)].append(_Stretch(name, piece, low, high - low))
+            if low < high:
+                stretches[id(piece.region)].append(_Stretch(name, piece, low, high - low))
     for group in stretches.values():
         yield _joined(run.dtype, group, [positions, *columns])
 
 
 def _joined(dtype: str, stretches: list[_Stretch], arrays: list[Values]) -> Located:
-    names, pieces, starts, sizes = zip(*stretches, strict=True)
-    skips, size = [], 0
-    for each in stretches:
-        skips.append(each.start - size)
-        size += each.size
+    bounds = list(accumulate((each.size for each in stretches), initial=0))
+    skips = [each.start - bound for each, bound in zip(stretches, bounds, strict=False)]
     if len(set(skips)) == 1:
-        positions, *columns = (each[starts[0] : starts[0] + size] for each in arrays)
+        positions, *columns = (each[skips[0] : skips[0] + bounds[-1]] for each in arrays)
     else:
-        chosen = np.repeat(skips, sizes) + np.arange(size)
+        chosen = _spread(skips, bounds).numpy() + np.arange(bounds[-1])
         positions, *columns = (each.take(chosen) for each in arrays)
-    places = np.repeat([each.start - each.first for each in pieces], sizes)
-    places += positions
-    owners = list(zip(names, sizes, strict=True))
-    tensors = list(map(torch.from_numpy, columns))
-    return stretches[0].piece.located(dtype, torch.from_numpy(places), tensors, owners)
+    places = _spread([each.piece.start - each.piece.first for each in stretches], bounds)
+    places += torch.from_numpy(positions)
+    owners = [(each.name, each.size) for each in stretches]
+    return stretches[0].piece.located(dtype, places, list(map(torch.from_numpy, columns)), owners)
+
+
+def _spread(values: list[int], bounds: list[int]) -> Tensor:
+    """Each value from its bound to the next. numpy's `repeat` would hold the interpreter lock throughout."""
+    steps = np.empty(bounds[-1], np.int64)
+    spread = torch.from_numpy(steps).zero_()
+    steps[bounds[:-1]] = np.diff(values, prepend=0)
+    return spread.cumsum_(0)
 
 
 class _Recorder(TorchDispatchMode):
