@@ -14,7 +14,6 @@ from typer.testing import CliRunner
 from enginefleet.api import errors
 from enginefleet.cli import app
 from enginefleet.weights import changes, files
-from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet.weights.folder import WEIGHTS_FILE, read_file
 from enginefleet.weights.outline import BLOCK_ELEMENTS, ELEMENTS, Block, Outline, TensorSpec
 from enginefleet.weights.patch import Frames, Header
@@ -184,7 +183,7 @@ def test_a_store_stacks_folds_and_reopens_patches_and_never_disturbs_a_reader(mo
     draft = Draft(store.scratch(), first.outline)
     for chunk in first.data():
         draft.append(chunk)
-    chain = [store.adopt(Checkpoint(draft.folder, first.outline, draft.digest()))]
+    chain = [store.adopt(draft.finish())]
     for number in (1, 2):
         patch, wanted = tmp_path / f"{number}.patch", read_file(tmp_path / str(number))
         files.diff(tmp_path / str(number - 1), tmp_path / str(number), patch)

@@ -76,7 +76,7 @@ class Drafting:
         if receipt.refusal:
             self.drop()
         elif self._draft and not receipt.lack:
-            self._digest = await asyncio.to_thread(self._draft.digest)
+            self._digest = (await asyncio.to_thread(self._draft.finish)).digest
         return receipt.replace(digest=self._digest)
 
     async def _begin(self, base: str) -> Destination:

@@ -17,7 +17,7 @@ def fetch(source: str, downloads: str, destination: str, kind: str = "model") ->
             draft = Draft(Path(destination), folder.outline)
             for chunk in folder.data():
                 draft.append(chunk)
-        return {"digest": draft.digest(), "pinned": pinned}
+        return {"digest": draft.finish().digest, "pinned": pinned}
     except FleetError as error:
         raise type(error)(f"{source}: {error}") from error
     except Exception as error:  # Each source's library has exceptions of its own.

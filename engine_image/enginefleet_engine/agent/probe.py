@@ -27,7 +27,7 @@ def make_probe(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
         draft.append(raw(values))
     if (edits := writer.finish()) is None:
         raise CannotSwapError("the model's tensors are too small to probe")
-    probe = Checkpoint(folder, checkpoint.outline, draft.digest())
+    probe = draft.finish()
     probe.edits = checkpoint.digest, edits
     return probe
 

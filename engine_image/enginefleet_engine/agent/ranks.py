@@ -131,7 +131,7 @@ class Ranks:
                 with suppress(EngineFailedError, TimeoutError):
                     await asyncio.wait_for(self._order(Order(leave=step.epoch.key)), 5)
                 raise
-            await seal(self.store, draft, step.digest)
+            await seal(self.store, draft, step.digest, self.store.checkpoints.get(step.base))
 
     async def _order(self, order: Order) -> list[Outcome]:
         line = order.to_bytes() + b"\n"

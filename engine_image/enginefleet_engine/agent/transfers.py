@@ -113,10 +113,12 @@ async def _fill(
             arrival.note(chunk)
 
 
-async def seal(store: Store, draft: Draft, digest: str) -> Checkpoint:
-    if (found := await asyncio.to_thread(draft.digest)) != digest:
-        raise CorruptCheckpointError(f"the weights that arrived have digest {found}, not {digest}")
-    return store.adopt(Checkpoint(draft.folder, draft.outline, digest))
+async def seal(store: Store, draft: Draft, digest: str, base: Checkpoint | None = None) -> Checkpoint:
+    if (checkpoint := await asyncio.to_thread(draft.finish, base)).digest != digest:
+        raise CorruptCheckpointError(
+            f"the weights that arrived have digest {checkpoint.digest}, not {digest}"
+        )
+    return store.adopt(checkpoint)
 
 
 @asynccontextmanager

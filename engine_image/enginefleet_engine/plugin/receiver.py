@@ -23,6 +23,7 @@ class Receiver:
         self._device = device
         self._reserved = new_buffers(device) if device.type == "cuda" else []
         self._channel: Channel | None = None
+        self._buffers: list[torch.Tensor] = []
         self._lock = threading.Lock()
         self.stock = Collector(rank, device, writes=rank % size == 0)
 
@@ -33,7 +34,7 @@ class Receiver:
                 self._leave()
 
     def _leave(self) -> None:
-        channel, self._channel = self._channel, None
+        channel, self._channel, self._buffers = self._channel, None, []
         if channel:
             channel.abort()
 
@@ -47,7 +48,9 @@ class Receiver:
                 self._channel = Channel(
                     order.epoch, order.rank_offset + self._rank, order.address, self._device
                 )
-            channel = self._channel
+                # An aborted gloo broadcast may still write into the last epoch's.
+                self._buffers = self._reserved if nccl else new_buffers(_CPU)
+            channel, buffers = self._channel, self._buffers
 
         with reporting_full_disk(), order.file.open("r+b") as file:
 
@@ -56,4 +59,4 @@ class Receiver:
                     file.seek(order.start + index * BUCKET_BYTES)
                     file.write(bucket.cpu().numpy().data)
 
-            channel.receive(order.nbytes, self._reserved if nccl else new_buffers(_CPU), write)
+            channel.receive(order.nbytes, buffers, write)

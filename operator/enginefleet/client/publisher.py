@@ -34,8 +34,11 @@ class Publisher:
         self._address = address
         self._toward = toward
         self._supplier = Supplier(announcer.gateway, announcer.trainer)
+        self._spare: Snapshot | None = None
+        """With `nccl`, the one before the last. A copy into new pages would take several times as long."""
 
     async def close(self) -> None:
+        self._spare = None
         await self._supplier.close()
 
     async def dry_run(self, pairs: Pairs, convert: Convert | None, seconds: float) -> dict[str, str]:
@@ -75,13 +78,15 @@ class Publisher:
             except errors.FleetError:
                 await self._undo(snapshot)  # The fleet stays where it was, and may ask for that version.
                 raise
+            if terms.method == "nccl":
+                self._spare = next((each for each in self._supplier.snapshots if each is not snapshot), None)
             self._supplier.offer(snapshot)
             return served
 
     async def _capture(
         self, terms: Terms, outline: Outline, matches: Iterable[Match], gpu: int | None
     ) -> Snapshot:
-        supplier = self._supplier
+        supplier, spare, self._spare = self._supplier, self._spare, None
         for each in supplier.snapshots:
             if each.digest != terms.base and each.patch and each.patch[0].base == terms.base:
                 await self._undo(each)  # The last publish timed out, and this one takes its place.
@@ -93,8 +98,14 @@ class Publisher:
         # If this publish is refused, the fleet may still ask for the version that it serves or has pending.
         kept = [snapshot for snapshot in supplier.snapshots if snapshot.digest in terms.digests]
         supplier.offer(*kept)
-        pinned = gpu is not None and terms.method == "delta"
-        fresh = await _in_thread(partial(Snapshot, outline, matches, pinned=pinned), gpu)
+        if (
+            spare and spare.outline is outline and not supplier.steady.locked()
+        ):  # Or it may still be being sent.
+            fresh = spare
+            await _in_thread(partial(fresh.retake, matches), gpu)
+        else:
+            spare, pinned = None, gpu is not None and terms.method == "delta"
+            fresh = await _in_thread(partial(Snapshot, outline, matches, pinned=pinned), gpu)
         supplier.offer(fresh, *kept)
         return fresh
 

@@ -3,16 +3,16 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 
 import torch
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from enginefleet.client.comparing import Comparer, Find
-from enginefleet.weights.changes import Positions, Values, by_block, raw
+from enginefleet.weights.changes import Positions, Values, by_block, new_buffer, raw
 from enginefleet.weights.naming import Match
 from enginefleet.weights.outline import Block, Outline, block_hash
 from enginefleet.weights.patch import Frames, Header
@@ -22,47 +22,44 @@ _THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") 
 
 
 class Snapshot:
-    """All tensors' bytes, in host memory. All methods block."""
+    """All tensors' bytes, in host memory. All methods block.
+
+    Only if matches come as a collection is a tensor read after the next one has been asked for.
+    """
 
     def __init__(self, outline: Outline, matches: Iterable[Match], *, pinned: bool = False) -> None:
         self.outline = outline
-        self.data = torch.empty(outline.nbytes, dtype=torch.uint8)
+        self._bytes = new_buffer(outline.nbytes)
+        self.data = torch.from_numpy(self._bytes)
         self.patch: tuple[Header, Frames] | None = None
         """From the previous content to this one, until `forget_patch`."""
         self._blocks = {
             name: list(blocks) for name, blocks in groupby(outline.blocks, lambda b: b.tensor.name)
         }
-        self._bytes = self.data.numpy()
         if pinned:
             # torch's own pinned allocator would round a 140 GB snapshot up to 256 GB.
             _pin(self, self.data)
-        starts = {spec.name: slice(start, end) for spec, start, end in outline.placed()}
-        for _, spec, tensor in matches:
-            self.data[starts[spec.name]].view(torch_dtype(spec)).view(spec.shape).copy_(tensor)
-        with ThreadPoolExecutor(_THREADS) as pool:
-            self._hashes = list(pool.map(self._check_and_hash, outline.blocks))
-        self.digest = outline.digest_of(self._hashes)
+        self.retake(matches)
+
+    def retake(self, matches: Iterable[Match]) -> None:
+        """Copy all weights, with no patch. If they are refused, the snapshot is of no more use."""
+        self._hashes = [b""] * len(self.outline.blocks)
+        _in_threads(self._copies(matches))
+        self.digest = self.outline.digest_of(self._hashes)
 
     def chunks(self) -> Iterator[memoryview]:
         return (raw(self._values(block)) for block in self.outline.blocks)
 
     def advance(self, matches: Iterable[Match]) -> None:
-        """Take new weights in place, keeping the patch. If they are refused, the snapshot stays as it was.
-
-        Only a collection's tensors are read after the next one has been asked for.
-        """
+        """Take new weights in place, keeping the patch. If they are refused, the snapshot stays as it was."""
         self.forget_patch()
         frames, comparer = Frames(), Comparer(self.data, lasting=isinstance(matches, Collection))
         try:
-            with ThreadPoolExecutor(_THREADS, initializer=work_alone) as pool:
-                pending: deque[Future[None]] = deque()
-                for _, spec, tensor in matches:
-                    for find in comparer.compare(self._blocks.get(spec.name, []), tensor.reshape(-1)):
-                        pending.append(pool.submit(self._record, frames, find))
-                        while len(pending) > 2 * _THREADS:
-                            pending.popleft().result()
-                for future in pending:
-                    future.result()
+            _in_threads(
+                partial(self._record, frames, find)
+                for _, spec, tensor in matches
+                for find in comparer.compare(self._blocks.get(spec.name, []), tensor.reshape(-1))
+            )
             frames.spool(whole=True)
         except BaseException:
             self._undo(frames)
@@ -85,9 +82,24 @@ class Snapshot:
     def _values(self, block: Block) -> Values:
         return self._bytes[block.start : block.start + block.nbytes].view(f"<u{block.width}")
 
-    def _check_and_hash(self, block: Block) -> bytes:
+    def _copies(self, matches: Iterable[Match]) -> Iterator[Callable[[], None]]:
+        """A block is checked and hashed right after it was copied, while it is in a CPU's cache."""
+        for _, spec, tensor in matches:
+            blocks, flat = self._blocks.get(spec.name, []), tensor.reshape(-1)
+            is_later = isinstance(matches, Collection) and tensor.is_cpu
+            if blocks and not is_later:
+                self._typed(blocks[0], blocks[-1]).copy_(flat)
+            for block in blocks:
+                yield partial(self._copy, block, flat[block.first :][: block.size] if is_later else None)
+
+    def _copy(self, block: Block, source: torch.Tensor | None) -> None:
+        if source is not None:
+            self._typed(block, block).copy_(source)
         check_finite(block.tensor, self._values(block))
-        return block_hash(raw(self._values(block)))
+        self._hashes[block.number] = block_hash(raw(self._values(block)))
+
+    def _typed(self, first: Block, last: Block) -> torch.Tensor:
+        return self.data[first.start : last.start + last.nbytes].view(torch_dtype(first.tensor))
 
     def _record(self, frames: Frames, find: Find) -> None:
         for block, change, new in find():
@@ -111,6 +123,18 @@ class Snapshot:
         """What positions that count from this block refer to."""
         last = block if isinstance(positions, slice) else self._blocks[block.tensor.name][-1]
         return self._bytes[block.start : last.start + last.nbytes].view(f"<u{block.width}")
+
+
+def _in_threads(jobs: Iterable[Callable[[], None]]) -> None:
+    """Few jobs are made ahead of the threads. Even after an error, none runs once this has returned."""
+    with ThreadPoolExecutor(_THREADS, initializer=work_alone) as pool:
+        pending: deque[Future[None]] = deque()
+        for job in jobs:
+            pending.append(pool.submit(job))
+            while len(pending) > 2 * _THREADS:
+                pending.popleft().result()
+        for future in pending:
+            future.result()
 
 
 def work_alone() -> None:

@@ -3,13 +3,14 @@
 import os
 import shutil
 import threading
+from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 from enginefleet.api.errors import CorruptCheckpointError, CorruptPatchError, FleetError, WrongBaseError
-from enginefleet.weights.changes import Values, differing, new_buffer, raw
+from enginefleet.weights.changes import Values, differing, new_buffer, pick, raw
 from enginefleet.weights.edits import Edits, EditsWriter
 from enginefleet.weights.folder import WEIGHTS_FILE, read_file, read_side_files, read_values
 from enginefleet.weights.outline import BLOCK_ELEMENTS, Block, Outline, block_hash
@@ -56,8 +57,10 @@ class Checkpoint:
             return self.read_digest() == self.digest
         return False
 
-    def read_digest(self) -> str:
-        return self.outline.digest_of(block_hash(raw(values)) for _, values in self.values())
+    def read_digest(self, base: "Checkpoint | None" = None) -> str:
+        """With a base of the same tensors, this also finds the edits from there, which saves a pass."""
+        blocks = self._compared(base, whole=True) if base else self.values()
+        return self.outline.digest_of(block_hash(raw(values)) for _, values in blocks)
 
     def values(self, first: int = 0) -> Generator[tuple[Block, Values]]:
         """Each block's elements, from block number `first` on. Each array is good until the next comes."""
@@ -120,16 +123,22 @@ class Checkpoint:
         """None if there are too many to swap. The two must have the same tensors."""
         with self._editing:
             if self.edits is None or self.edits[0] != base.digest:
-                self.edits = None
-                writer = EditsWriter(self.path / _EDITS_FILE, self.outline)
-                for (block, old), (_, new) in zip(base.values(), self.values(), strict=True):
-                    positions = differing(old, new)
-                    writer.add(block, positions, old[positions], new[positions])
-                    if writer.overflowed:
-                        break
-                self.edits = base.digest, writer.finish()
-            edits = self.edits[1]
+                deque(self._compared(base, whole=False), 0)
+            edits = self.edits[1] if self.edits else None
             return edits.replace(file=self.path / _EDITS_FILE) if edits else None
+
+    def _compared(self, base: "Checkpoint", *, whole: bool) -> Iterator[tuple[Block, Values]]:
+        """`values`, while the edits are written. Unless `whole`, they end when those are too many."""
+        self.edits = None
+        writer, own = EditsWriter(self.path / _EDITS_FILE, self.outline), self.values()
+        for (block, old), (_, new) in zip(base.values(), own, strict=True):
+            positions = differing(old, new)
+            writer.add(block, positions, pick(old, positions), pick(new, positions))
+            yield block, new
+            if writer.overflowed:
+                yield from own if whole else ()
+                break
+        self.edits = base.digest, writer.finish()
 
     def fold(self) -> None:
         """Write the weights out whole, and let go of the patches."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from enginefleet.api import errors
 from enginefleet.weights import folder as folders
-from enginefleet.weights.changes import Change, Values, differing, raw
+from enginefleet.weights.changes import Change, Values, differing, pick, raw
 from enginefleet.weights.folder import INDEX_FILE, WEIGHTS_FILE, Folder
 from enginefleet.weights.outline import Block, Hasher, Outline
 from enginefleet.weights.patch import Frames, Header, Reader
@@ -39,7 +39,7 @@ def diff(old: Path, new: Path, output: Path) -> Summary:
             if base_hasher:
                 base_hasher.update(raw(previous))
             positions = differing(previous, values)
-            frames.add(block, Change(positions, values[positions] - previous[positions]))
+            frames.add(block, Change(positions, pick(values, positions) - pick(previous, positions)))
             frames.spool()
         frames.spool(whole=True)
         names = sorted(before.files.keys() | after.files.keys())
