@@ -36,25 +36,28 @@ def admit(
             f"another trainer has published to fleet {fleet.metadata.name} since this one last did"
         )
     current = weights.committed
-    ahead = {each.version for each in live if current is None or each.serial > current.serial}
+    ahead = (each.version for each in live if current is None or each.serial > current.serial)
     if rollout and owner and rollout.spec.version in ahead:
-        _repeats(request, rollout.spec.intent, owner.digest)
-    if current and _repeats(request, current, current.digest):
-        settled = weights.target is None and (rollout is None or rollout.spec.intent.means(current))
-        return _result(current) if settled else None
-    return None
+        _check_follows(request, rollout.spec.intent, owner.digest)
+    if current is None:
+        return None
+    _check_follows(request, current, current.digest)
+    settled = weights.target is None and (rollout is None or rollout.spec.intent.means(current))
+    return _result(current) if settled and _repeats(request, current, current.digest) else None
 
 
 def _repeats(request: PublishRequest, current: Intent, digest: str | None) -> bool:
-    """Whether it asks for the same again. Raises if it goes back, or reuses the number, with no rewind."""
     wanted = request.publication
-    if wanted.rewind or request.version > current.version:
-        return False
     is_same = wanted.source == current.source if wanted.source else wanted.digest == digest
-    if is_same and request.version == current.version:
-        return True
+    return is_same and request.version == current.version and not wanted.rewind
+
+
+def _check_follows(request: PublishRequest, current: Intent, digest: str | None) -> None:
+    """Raise if it goes back, or gives the number to other weights, with no rewind."""
+    if request.publication.rewind or request.version > current.version or _repeats(request, current, digest):
+        return
     if current.origin == "fleet":
-        return False  # Trainers count from 0 too.
+        return  # Trainers count from 0 too.
     relation = "already serves other weights as" if request.version == current.version else "is ahead, at"
     raise errors.VersionConflictError(
         f"cannot publish version {request.version}: the fleet {relation} version {current.version}; "
