@@ -12,8 +12,8 @@ from importlib import metadata, util
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-# For the API server and the command line. The Kubernetes client wants newer packages than an engine may have.
-UNUSED = {"kubernetes", "pyyaml", "rich", "typer"}
+# For the API server, the command line and trainers. They may want newer packages than an engine has.
+UNUSED = {"kubernetes", "pyyaml", "rich", "threadpoolctl", "typer"}
 
 
 def name_of(requirement: str) -> str:

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from enginefleet.api.errors import CannotSwapError, WeightsDivergedError
 from enginefleet.weights.folder import WEIGHTS_FILE, read_file
@@ -131,6 +131,39 @@ def test_the_tensor_that_differs_is_named_among_those_checked_with_it(setting):
     model.fused.data[:32].zero_()
     with pytest.raises(WeightsDivergedError, match="live values of q"):  # It comes after k.
         swapper.stage("2:1", edits)
+
+
+def test_a_tensor_with_a_single_edit_is_checked_too(setting, tmp_path):
+    model, swapper, _, _ = setting
+    old = load_file(tmp_path / "old" / WEIGHTS_FILE)
+    new = {name: tensor.clone() for name, tensor in old.items()}
+    new["k"][40, :3] += 1
+    new["q"][40, 0] += 1
+    model.fused.data[:32].zero_()
+    with pytest.raises(WeightsDivergedError, match="live values of q"):
+        swapper.stage("2:1", checkpoint(tmp_path / "b", new).edits_from(checkpoint(tmp_path / "a", old)))
+
+
+def test_edits_past_the_end_of_a_tensor_are_written_nowhere(tmp_path):
+    model, old = torch.nn.Linear(100, 1, bias=False).requires_grad_(False), torch.zeros(200)
+    model.weight.data, before = old[None, :100], checkpoint(tmp_path / "old", {"w": old})
+    model.load_weights = lambda weights: [model.weight.copy_(each.view(1, 100)) for _, each in weights]
+    swapper = Swapper(model, old.device, enabled=True)
+    swapper.trace([before.outline.tensors[0].replace(shape=(100,))])
+    new = old.index_fill(0, torch.tensor([99, 100]), 1)
+    swapper.stage("2:1", checkpoint(tmp_path / "new", {"w": new}).edits_from(before))
+    swapper.commit("2:1")
+    assert old.nonzero().tolist() == [[99]]
+
+
+def test_what_was_staged_for_tensors_that_have_moved_is_not_written(setting):
+    model, swapper, edits, _ = setting
+    swapper.stage("2:1", edits)
+    left, model.fused.data = model.fused.data, model.fused.data.clone()
+    with pytest.raises(CannotSwapError, match="moves its tensors"):
+        swapper.compare(edits)
+    swapper.commit("2:1")
+    assert torch.equal(left, model.fused)
 
 
 def test_a_device_that_runs_out_of_memory_while_staging_stays_as_it_was(setting, monkeypatch):

@@ -44,6 +44,8 @@ class Ranks:
     obtain: Obtain
     probes: AsyncExitStack
     probe: Checkpoint | None = None
+    has_swapped: bool = False
+    """Whether the last version was staged for a swap, so that the next one's edits are likely to be used."""
     drafting: Drafting = field(init=False)
 
     def __post_init__(self) -> None:
@@ -88,9 +90,11 @@ class Ranks:
 
     async def _stage(self, step: steps.StageSwap) -> None:
         base, checkpoint = await self.obtain(step.base), await self._checkpoint(step.digest)
+        self.has_swapped = False
         if (edits := await asyncio.to_thread(checkpoint.edits_from, base)) is None:
             raise CannotSwapError(f"more than {SWAP_SHARE:.0%} of the elements changed")
         await self._order(Order(stage=Stage(label=step.label, edits=edits)))
+        self.has_swapped = checkpoint is not self.probe
 
     async def _compare(self, step: steps.Compare) -> None:
         checkpoint = await self._checkpoint(step.digest)
@@ -131,7 +135,8 @@ class Ranks:
                 with suppress(EngineFailedError, TimeoutError):
                     await asyncio.wait_for(self._order(Order(leave=step.epoch.key)), 5)
                 raise
-            await seal(self.store, draft, step.digest, self.store.checkpoints.get(step.base))
+            base = self.store.checkpoints.get(step.base) if self.has_swapped else None
+            await seal(self.store, draft, step.digest, base)
 
     async def _order(self, order: Order) -> list[Outcome]:
         line = order.to_bytes() + b"\n"

@@ -40,7 +40,6 @@ class Piece:
     def __init__(self, source: Tensor, target: Tensor, place: regions.Place) -> None:
         self.source, self.target = source, target
         self.region, self.start = place
-        self.is_whole = source.nbytes == source.untyped_storage().nbytes()
         self.first = int(source.storage_offset())
         self.end = self.first + source.numel() if source.is_contiguous() and target.is_contiguous() else None
         """In the checkpoint's tensor, if the piece is one stretch both there and in the region."""
@@ -100,7 +99,7 @@ def locate(pieces: Pieces, run: Run, positions: Positions, *columns: Values) -> 
                 yield piece.located(run.dtype, places, values, [(name, len(places))])
                 continue
             low, high = start, end
-            if not piece.is_whole:
+            if plain[start] < piece.first or plain[end - 1] >= piece.end:
                 low, high = (bisect_left(plain, edge, start, end) for edge in (piece.first, piece.end))
             if low < high:
                 stretches[id(piece.region)].append(_Stretch(name, piece, low, high - low))

@@ -2,11 +2,14 @@
 
 import random
 import time
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import accumulate
 from threading import Event, Lock
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -39,7 +42,7 @@ class Swapper:
         self._turn = Lock()
         self._written = Event()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        # A GPU takes 4-byte indices as they are. A CPU would first widen them, during the stall.
+        # torch widens 4-byte indices during the stall, one write at a time. Only a GPU is quick at that.
         self._index = torch.int32 if device.type == "cuda" else torch.int64
         room = sum(each.numel() * (self._index.itemsize + each.itemsize) for each in model.parameters())
         with torch.inference_mode():
@@ -48,7 +51,7 @@ class Swapper:
 
     def trace(self, tensors: Iterable[TensorSpec]) -> None:
         with self._aside():
-            self._pieces = trace(self._model, tensors, torch.iinfo(self._index).max)
+            self._use(trace(self._model, tensors, torch.iinfo(self._index).max))
             self._addresses = [
                 (module, name, parameter.data_ptr())
                 for module in self._model.modules()
@@ -123,9 +126,14 @@ class Swapper:
             if stream:
                 stream.synchronize()
 
+    def _use(self, pieces: Pieces) -> None:
+        """Only the pieces keep the memory alive that a write goes to, so no write outlasts them."""
+        self._staged = self._committed = None
+        self._pieces = pieces
+
     def _check_map(self) -> None:
         if any(getattr(module, name).data_ptr() != address for module, name, address in self._addresses):
-            self._pieces, self._committed = {}, None  # Or they would keep the old tensors' memory.
+            self._use({})  # Or it would keep the old tensors' memory.
             raise CannotSwapError("the engine's own reload moves its tensors")
 
     def _allocator(self) -> Callable[[Tensor, torch.dtype], Tensor]:
@@ -145,13 +153,18 @@ class Swapper:
 
 
 def _expect(located: Located, every: int = 1) -> None:
-    """Compare every so many live elements with the first column."""
-    found = located.region.gather(0, located.places[::every].long())
-    if not torch.equal(found, wanted := located.columns[0][::every]):
-        before = every * int((found != wanted).nonzero()[0])
-        for name, count in located.owners:
-            if (before := before - count) < 0:
-                raise WeightsDivergedError(f"the live values of {name} are not those of the checkpoint")
+    """Compare live elements with the first column: one in `every`, and the first of each tensor."""
+    region, places, (wanted, *_), owners = located
+    if not len(places):
+        return
+    starts = list(accumulate((count for _, count in owners[:-1]), initial=0))
+    if every > 1:
+        chosen = torch.from_numpy(np.append(np.arange(0, len(places), every), starts)).to(places.device)
+        places, wanted = places.index_select(0, chosen), wanted.index_select(0, chosen)
+    if not torch.equal(found := region.gather(0, places.long()), wanted):
+        wrong = (found != wanted).nonzero()[0]
+        name, _ = owners[bisect(starts, int(chosen[wrong] if every > 1 else wrong)) - 1]
+        raise WeightsDivergedError(f"the live values of {name} are not those of the checkpoint")
 
 
 def _hash(tensor: Tensor) -> str:

@@ -98,9 +98,8 @@ class Publisher:
         # If this publish is refused, the fleet may still ask for the version that it serves or has pending.
         kept = [snapshot for snapshot in supplier.snapshots if snapshot.digest in terms.digests]
         supplier.offer(*kept)
-        if (
-            spare and spare.outline is outline and not supplier.steady.locked()
-        ):  # Or it may still be being sent.
+        may_be_on_its_way = supplier.steady.locked()
+        if spare and spare.outline is outline and terms.method == "nccl" and not may_be_on_its_way:
             fresh = spare
             await _in_thread(partial(fresh.retake, matches), gpu)
         else:

@@ -171,7 +171,7 @@ def decode(payload: bytes, count: int, block: Block) -> Change:
         pairs = np.frombuffer(data, np.uint8, (count + 1) // 2, count)
         strides, steps = gaps.astype(np.intp), _step_pairs(dtype).take(pairs, 0).ravel()[:count]
         long, start = (gaps == _LONG_GAP).nonzero()[0], count + len(pairs)
-        strides[long] = _from_planes(data, start, len(long), _GAP) + np.intp(_LONG_GAP)
+        strides[long] = _from_planes(data, start, len(long), _GAP).astype(np.intp) + _LONG_GAP
         start += len(long) * _GAP.itemsize
         if len(long := (steps == 0).nonzero()[0]):
             steps[long] = _unfolded(_from_planes(data, start, len(long), dtype) + (_LONG_STEP + 1))
