@@ -33,8 +33,7 @@ def ours(blocks, old, new):
     def decode(values):
         reader = Reader(io.BytesIO(patch))
         for block, part in zip(blocks, values, strict=True):
-            if change := reader.change(block):
-                change.apply(part)
+            reader.apply(block, part)
         reader.finish()
 
     return len(patch), decode

@@ -45,6 +45,15 @@ def test_a_publish_is_broadcast_with_no_restart_and_no_failed_request(served, up
     assert [(m["pod"], m["rankOffset"]) for m in group["status"]["members"]] == [(pods[0], 1), (pods[1], 2)]
 
 
+def test_close_versions_are_swapped_and_a_distant_one_between_them_is_reloaded(served):
+    for _ in range(2):
+        assert [served.step().commit.method for _ in range(3)] == ["Swap"] * 3
+        served.assert_serves(served.client.version)
+        assert len(served.client.verify()) == 2
+        assert served.step(share=0.1).commit.method == "Reload"
+    served.assert_serves(served.client.version)
+
+
 def test_deleting_the_group_frees_the_engines_connections(served):
     def connections():
         workers = [
@@ -122,7 +131,7 @@ def test_a_trainer_that_the_engines_cannot_reach_is_told_so(served):
 
 @contextmanager
 def halfway_through_a_broadcast(monkeypatch, interruption):
-    """The tests' model takes two buckets. This strikes once, when the trainer has sent the first."""
+    """The tests' model takes several buckets. This strikes once, when the trainer has sent the first."""
     finish, struck = Channel._finish, []
 
     def finish_and_strike(channel, work):
@@ -156,7 +165,7 @@ def test_an_engine_that_dies_or_hangs_mid_broadcast_is_dropped(served, monkeypat
 
 
 def test_a_trainer_that_is_killed_mid_broadcast_leaves_the_old_version_whole(served, tmp_path):
-    old, doomed = served.publish(), served.next_version()
+    old, doomed = served.step().version, served.next_version()
     served.by_version[doomed].save_pretrained(tmp_path)
     arguments = [tmp_path, served.url, served.cluster.token("admin"), str(doomed)]
     with served.traffic(threads=1) as samples:

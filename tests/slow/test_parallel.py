@@ -22,6 +22,8 @@ def takes_every_kind_of_update(served):
     assert len(served.client.verify()) == 1
     served.reset("nccl")
     served.assert_serves(served.publish())
+    assert [served.step().commit.method for _ in range(3)] == ["Swap"] * 3
+    served.assert_serves(served.client.version)
     assert served.cluster.get("weightgroup", "policy")["status"]["worldSize"] == 3
     served.reset()
     served.assert_serves(served.roll_out())

@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -12,7 +13,9 @@ from enginefleet.api.agent import Epoch
 from enginefleet.api.errors import GroupFailedError
 from enginefleet.api.group import Rendezvous
 from enginefleet.weights.broadcast import Channel
+from enginefleet.weights.outline import Outline
 from enginefleet.weights.reserves import BUCKET_BYTES
+from enginefleet_engine.plugin import handover
 from enginefleet_engine.plugin.orders import Order, Receive
 from tests.support.cluster import eventually
 from tests.support.devices import NEEDS_GPU
@@ -20,13 +23,14 @@ from tests.support.workers import share_one_gpu, worker
 
 HOST = "127.0.0.1"
 NBYTES = 2 * BUCKET_BYTES + 5
+OUTLINE = Outline(files={}, tensors=[{"name": "all", "dtype": "U8", "shape": (NBYTES,)}])
 
 
 class Engine:
-    """Two ranks that write one file, and the store of the trainer that they listen to."""
+    """Two ranks, the socket of their agent, and the store of the trainer that they listen to."""
 
-    def __init__(self, backend, file):
-        self.device, self.file, self.epochs = "cuda:0" if backend == "nccl" else "cpu", file, 0
+    def __init__(self, backend, agent):
+        self.device, self.agent, self.epochs = "cuda:0" if backend == "nccl" else "cpu", agent, 0
         server = socket.create_server((HOST, 0))
         port = server.getsockname()[1]
         self.store = torch.distributed.TCPStore(
@@ -45,26 +49,33 @@ class Engine:
         return Channel(epoch, 0, HOST, torch.device(self.device))
 
     def order(self, channel, *ranks):
-        self.file.write_bytes(b"head")
+        """Returns the future of what the agent gets."""
         receive = Receive(
-            epoch=channel.epoch, rank_offset=1, address=HOST, file=self.file, start=4, nbytes=NBYTES
+            epoch=channel.epoch, rank_offset=1, address=HOST, agent=self.agent.getsockname(), nbytes=NBYTES
         )
         for _, pipe in ranks:
             pipe.send(Order(receive=receive).model_dump_json())
+        return ThreadPoolExecutor(1).submit(self._take)
+
+    def _take(self):
+        with self.agent.accept()[0] as connection:
+            return b"".join(values.tobytes() for _, values in handover.arriving(connection, OUTLINE))
 
     def assert_delivers(self, channel, *ranks):
         data = torch.randint(256, [NBYTES], dtype=torch.uint8)
-        self.order(channel, *ranks)
+        taken = self.order(channel, *ranks)
         channel.send(data)
         assert [pipe.recv() for _, pipe in ranks] == [{}, {}]
-        assert self.file.read_bytes() == b"head" + data.numpy().tobytes()
+        assert taken.result() == data.numpy().tobytes()
 
 
 @pytest.fixture(params=["gloo", pytest.param("nccl", marks=NEEDS_GPU)])
-def engine(request, tmp_path, monkeypatch):
+def engine(request, tmp_path_factory, monkeypatch):
     for name, value in share_one_gpu("trainer").items():
         monkeypatch.setenv(name, value)
-    return Engine(request.param, tmp_path / "weights")
+    with socket.create_server(str(tmp_path_factory.mktemp("pod") / "agent"), family=socket.AF_UNIX) as agent:
+        agent.settimeout(60)
+        yield Engine(request.param, agent)
 
 
 def test_a_dead_rank_fails_the_epoch_for_all_and_the_next_one_works(engine):
@@ -75,13 +86,14 @@ def test_a_dead_rank_fails_the_epoch_for_all_and_the_next_one_works(engine):
             engine.assert_delivers(channel, first, second)
 
         # It dies after saying that it is there, so the others enter the collective without it.
-        engine.order(channel, first, second)
+        taken = engine.order(channel, first, second)
         arrived = torch.distributed.PrefixStore(channel.epoch.key, engine.store)
         eventually(lambda: arrived.add("arrived", 0) == 2 * 3 + 2)
         second[0].kill()
         with pytest.raises(GroupFailedError, match="rank 0 could not finish the broadcast"):
             channel.send(torch.zeros(NBYTES, dtype=torch.uint8))
         assert first[1].recv()["failure"]["reason"] == "GroupFailed"
+        assert isinstance(taken.exception(), ConnectionError)
 
         channel = engine.new_epoch()
         engine.assert_delivers(channel, first, stack.enter_context(engine.rank(1)))

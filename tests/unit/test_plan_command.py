@@ -188,7 +188,7 @@ def test_sizing():
     assert {need["where"]: need["bytes"] for need in plan["fleets"][0]["needs"]} == {
         "each engine pod's disk": 420 * 10**9,
         "each engine pod's memory": 140 * 10**9,
-        "each GPU": 5_250_000_000 + 64 * 2**20,
+        "each GPU": 5_250_000_000 + 16 * 2**20,
         "the trainer's memory": 280 * 10**9,
     }
     assert (

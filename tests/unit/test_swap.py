@@ -193,19 +193,3 @@ def test_what_cannot_be_swapped_is_said_so(setting, tmp_path):
     model.load_weights = lambda weights: [model.fused.data.copy_(tensor * 2) for _, tensor in weights]
     with pytest.raises(CannotSwapError, match="computes new tensors"):
         swapper.trace(read_file(tmp_path / "old" / WEIGHTS_FILE).outline.tensors)
-
-
-@pytest.mark.parametrize("share", [0.03, 0.5])
-def test_a_draft_that_ranks_wrote_gets_its_digest_and_its_edits_in_one_pass(tmp_path, share):
-    old = {name: torch.randn(64, 48).bfloat16() for name in "qko"}
-    new = {name: torch.where(torch.rand(64, 48) < share, -tensor, tensor) for name, tensor in old.items()}
-    base, wanted = checkpoint(tmp_path / "old", old), checkpoint(tmp_path / "new", new)
-    (tmp_path / "draft").mkdir()
-    draft = Draft(tmp_path / "draft", base.outline)
-    draft.file.write_bytes((wanted.path / WEIGHTS_FILE).read_bytes())
-    received = draft.finish(base)
-    assert (received.digest, received.edits[0]) == (wanted.digest, base.digest)
-    found, expected = (
-        each and each.file.read_bytes() for each in (received.edits[1], wanted.edits_from(base))
-    )
-    assert (found, found is None) == (expected, share > 0.05)

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import secrets
 import shutil
+import socket
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
@@ -20,12 +22,12 @@ from enginefleet.weights.checkpoint import Checkpoint
 from enginefleet.weights.folder import WEIGHTS_FILE
 from enginefleet.weights.outline import Outline
 from enginefleet.weights.reserves import SWAP_SHARE
-from enginefleet.weights.store import Draft, Store, reporting_full_disk
+from enginefleet.weights.store import Store, reporting_full_disk
 from enginefleet_engine.agent import steps
 from enginefleet_engine.agent.drafting import Drafting
 from enginefleet_engine.agent.probe import excerpt, make_probe
 from enginefleet_engine.agent.process import Process, spawned
-from enginefleet_engine.agent.transfers import scratch, seal
+from enginefleet_engine.agent.transfers import from_broadcast, scratch
 from enginefleet_engine.drivers import DRIVERS
 from enginefleet_engine.drivers.base import HOST, Driver, Meeting
 from enginefleet_engine.plugin import orders
@@ -119,24 +121,27 @@ class Ranks:
 
     async def _receive(self, step: steps.JoinBroadcast) -> None:
         outline = await self._publishable(step.base)
-        async with scratch(self.store) as folder:
-            draft = await asyncio.to_thread(Draft, folder, outline)
-            receive = Receive(
-                epoch=step.epoch,
-                rank_offset=step.rank_offset,
-                address=os.environ[POD_IP_ENV],
-                file=draft.file,
-                start=draft.start,
-                nbytes=outline.nbytes,
-            )
+        base = self.store.checkpoints.get(step.base) if self.has_swapped else None
+        receive = Receive(
+            epoch=step.epoch,
+            rank_offset=step.rank_offset,
+            address=os.environ[POD_IP_ENV],
+            agent=self.sockets / f"agent-{secrets.token_hex(4)}",
+            nbytes=outline.nbytes,
+        )
+        with socket.create_server(str(receive.agent), family=socket.AF_UNIX) as listener:
+            listener.setblocking(False)
             try:
-                await self._order(Order(receive=receive))
+                await together(
+                    self._order(Order(receive=receive)),
+                    from_broadcast(self.store, listener, outline, step.digest, base),
+                )
             except BaseException:
                 with suppress(EngineFailedError, TimeoutError):
                     await asyncio.wait_for(self._order(Order(leave=step.epoch.key)), 5)
                 raise
-            base = self.store.checkpoints.get(step.base) if self.has_swapped else None
-            await seal(self.store, draft, step.digest, base)
+            finally:
+                receive.agent.unlink(missing_ok=True)
 
     async def _order(self, order: Order) -> list[Outcome]:
         line = order.to_bytes() + b"\n"

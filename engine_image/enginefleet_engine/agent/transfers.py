@@ -2,8 +2,9 @@
 
 import asyncio
 import shutil
+import socket
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -17,13 +18,15 @@ from enginefleet.api.errors import (
     WrongBaseError,
 )
 from enginefleet.transport.calls import TRANSFER, Peer
-from enginefleet.weights import stream
-from enginefleet.weights.checkpoint import Checkpoint
+from enginefleet.weights import intake, stream
+from enginefleet.weights.checkpoint import FOLD_DEPTH, Checkpoint
 from enginefleet.weights.folder import read_folder
+from enginefleet.weights.outline import Outline
 from enginefleet.weights.store import Draft, Store, append, check_room, reporting_full_disk
 from enginefleet_engine.agent import child
 from enginefleet_engine.agent.leftovers import Leftovers
 from enginefleet_engine.agent.relay import CHUNK_BYTES, Arrival, Relay, Segment
+from enginefleet_engine.plugin import handover
 
 _HOP_BYTES = 256 << 10
 _MAX_DEPTH = 8
@@ -71,7 +74,7 @@ async def from_stream(relay: Relay, body: aiohttp.StreamReader, digest: str, *, 
             arrival = Arrival(None, head, [Segment(draft.file, draft.start, parcel.outline.nbytes)])
             with relay.announcing(digest, arrival):
                 await _fill(arrival, body, [draft.append])
-                return await seal(store, draft, digest)
+                return _adopt(store, await asyncio.to_thread(draft.finish), digest)
 
         if (base := store.checkpoints.get(parcel.base or "")) is None:
             raise WrongBaseError(
@@ -113,8 +116,29 @@ async def _fill(
             arrival.note(chunk)
 
 
-async def seal(store: Store, draft: Draft, digest: str, base: Checkpoint | None = None) -> Checkpoint:
-    if (checkpoint := await asyncio.to_thread(draft.finish, base)).digest != digest:
+async def from_broadcast(
+    store: Store, listener: socket.socket, outline: Outline, digest: str, base: Checkpoint | None
+) -> None:
+    """Take what a worker hands over. If it breaks off, this just returns: the worker knows the cause."""
+    worker, _ = await asyncio.get_running_loop().sock_accept(listener)
+    with worker, suppress(ConnectionError):
+        worker.setblocking(True)
+        blocks = handover.arriving(worker, outline)
+        async with scratch(store) as folder:
+            # Edits are too large to pile up, and writing the version whole does what a late fold would.
+            if base and base.outline == outline and base.depth <= FOLD_DEPTH:
+                keep = partial(intake.store_against, blocks, base, folder)
+            else:
+                keep = partial(intake.store_whole, blocks, outline, folder)
+            try:
+                checkpoint = await asyncio.to_thread(keep)
+            finally:
+                worker.shutdown(socket.SHUT_RDWR)  # Closing would not wake the thread.
+            _adopt(store, checkpoint, digest)
+
+
+def _adopt(store: Store, checkpoint: Checkpoint, digest: str) -> Checkpoint:
+    if checkpoint.digest != digest:
         raise CorruptCheckpointError(
             f"the weights that arrived have digest {checkpoint.digest}, not {digest}"
         )

@@ -25,13 +25,12 @@ def socket_path(folder: Path, rank: int) -> Path:
 
 
 class Receive(Model):
-    """Take part in the epoch's next broadcast, and write it into `file` from `start` on."""
+    """Take part in the epoch's next broadcast, and hand it over at the `agent`'s socket."""
 
     epoch: Epoch
     rank_offset: int
     address: str
-    file: Path
-    start: int
+    agent: Path
     nbytes: int
 
 

@@ -6,26 +6,23 @@ import torch
 
 from enginefleet.api.errors import GroupFailedError
 from enginefleet.weights.broadcast import Channel, new_buffers
-from enginefleet.weights.reserves import BUCKET_BYTES
-from enginefleet.weights.store import reporting_full_disk
 from enginefleet_engine.plugin.collector import Collector
+from enginefleet_engine.plugin.handover import Buckets
 from enginefleet_engine.plugin.orders import Receive
-
-_CPU = torch.device("cpu")
 
 
 class Receiver:
-    """One of an engine's ranks. All receive every bucket, and the `size` of a pod take turns to write it."""
+    """One of an engine's ranks. All receive every bucket, and the first of a pod's `size` passes it on."""
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self._rank = rank
-        self._size = size
+        self._is_first = rank % size == 0
         self._device = device
         self._reserved = new_buffers(device) if device.type == "cuda" else []
         self._channel: Channel | None = None
-        self._buffers: list[torch.Tensor] = []
+        self._buckets: Buckets | None = None
         self._lock = threading.Lock()
-        self.stock = Collector(rank, device, writes=rank % size == 0)
+        self.stock = Collector(rank, device, writes=self._is_first)
 
     def leave(self, key: str) -> None:
         self.stock.leave(key)
@@ -34,7 +31,7 @@ class Receiver:
                 self._leave()
 
     def _leave(self) -> None:
-        channel, self._channel, self._buffers = self._channel, None, []
+        channel, self._channel, self._buckets = self._channel, None, None
         if channel:
             channel.abort()
 
@@ -48,15 +45,19 @@ class Receiver:
                 self._channel = Channel(
                     order.epoch, order.rank_offset + self._rank, order.address, self._device
                 )
-                # An aborted gloo broadcast may still write into the last epoch's.
-                self._buffers = self._reserved if nccl else new_buffers(_CPU)
-            channel, buffers = self._channel, self._buffers
+            # They last for one epoch, since an aborted gloo broadcast may still write into them.
+            self._buckets = self._buckets or Buckets()
+            channel, buckets = self._channel, self._buckets
+        shared = [torch.from_numpy(bucket) for bucket in buckets.both]
+        buffers = self._reserved if nccl else shared
+        if not self._is_first:
+            channel.receive(order.nbytes, buffers, lambda *_: None)
+            return
+        with buckets.handing_over(order.agent) as hand_over:
 
-        with reporting_full_disk(), order.file.open("r+b") as file:
+            def consume(index: int, bucket: torch.Tensor) -> None:
+                if nccl:
+                    shared[index % 2][: len(bucket)].copy_(bucket)
+                hand_over()
 
-            def write(index: int, bucket: torch.Tensor) -> None:
-                if index % self._size == self._rank % self._size:
-                    file.seek(order.start + index * BUCKET_BYTES)
-                    file.write(bucket.cpu().numpy().data)
-
-            channel.receive(order.nbytes, buffers, write)
+            channel.receive(order.nbytes, buffers, consume)

@@ -3,26 +3,25 @@
 import os
 import shutil
 import threading
-from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
 from enginefleet.api.errors import CorruptCheckpointError, CorruptPatchError, FleetError, WrongBaseError
-from enginefleet.weights.changes import Values, differing, new_buffer, pick, raw
-from enginefleet.weights.edits import Edits, EditsWriter
+from enginefleet.weights.changes import Values, new_buffer, raw
+from enginefleet.weights.edits import MAGIC, Edits, EditsReader, EditsWriter
 from enginefleet.weights.folder import WEIGHTS_FILE, read_file, read_side_files, read_values
 from enginefleet.weights.outline import BLOCK_ELEMENTS, Block, Outline, block_hash
 from enginefleet.weights.patch import Reader
 
 FOLD_DEPTH = 2
 """Each patch on top of a checkpoint slows the next update a little, and folding them rewrites it whole."""
-_EDITS_FILE = "edits"
+EDITS_FILE = "edits"
 
 
 class Checkpoint:
-    """A folder with the side files, one safetensors file and any number of patches.
+    """A folder with the side files, one safetensors file and any number of patches, or edits in their place.
 
     Checkpoints share files by hard links, and no file is ever changed. So one can be folded or removed at any
     time: a reader that has begun keeps the files that it opened. All methods block.
@@ -57,10 +56,8 @@ class Checkpoint:
             return self.read_digest() == self.digest
         return False
 
-    def read_digest(self, base: "Checkpoint | None" = None) -> str:
-        """With a base of the same tensors, this also finds the edits from there, which saves a pass."""
-        blocks = self._compared(base, whole=True) if base else self.values()
-        return self.outline.digest_of(block_hash(raw(values)) for _, values in blocks)
+    def read_digest(self) -> str:
+        return self.outline.digest_of(block_hash(raw(values)) for _, values in self.values())
 
     def values(self, first: int = 0) -> Generator[tuple[Block, Values]]:
         """Each block's elements, from block number `first` on. Each array is good until the next comes."""
@@ -69,10 +66,8 @@ class Checkpoint:
                 names = _names(self.depth)
                 weights = stack.enter_context((self.path / names[0]).open("rb", buffering=0))
                 patches = [stack.enter_context((self.path / name).open("rb")) for name in names[1:]]
-            readers, start = (
-                list(map(Reader, patches)),
-                os.fstat(weights.fileno()).st_size - self.outline.nbytes,
-            )
+            readers = [(EditsReader if file.peek().startswith(MAGIC) else Reader)(file) for file in patches]
+            start = os.fstat(weights.fileno()).st_size - self.outline.nbytes
             buffer = new_buffer(8 * BLOCK_ELEMENTS)
             for block in self.outline.blocks:
                 if block.number < first:
@@ -81,15 +76,14 @@ class Checkpoint:
                     continue
                 values = read_values(weights, start + block.start, block, buffer)
                 for reader in readers:
-                    if change := reader.change(block):
-                        change.apply(values)
+                    reader.apply(block, values)
                 yield block, values
 
     def data(self) -> Iterator[bytes]:
         return (values.tobytes() for _, values in self.values())
 
-    def derive(self, patches: Sequence[Path], folder: Path, digest: str, *, edits: bool) -> "Checkpoint":
-        """Put this checkpoint with more patches into `folder`, if they do lead to `digest`."""
+    def stack(self, patches: Sequence[Path], folder: Path, digest: str) -> "Checkpoint":
+        """Put this checkpoint with more patches into `folder`, and read none of them."""
         with self._files:
             depth = self.depth + len(patches)
             sources = [*(self.path / name for name in _names(self.depth)), *patches]
@@ -97,7 +91,12 @@ class Checkpoint:
                 (folder / name).hardlink_to(source)
             for name in self.outline.files:
                 (folder / name).hardlink_to(self.path / name)
-        writer = EditsWriter(folder / _EDITS_FILE, self.outline) if edits and len(patches) == 1 else None
+        return Checkpoint(folder, self.outline, digest, depth)
+
+    def derive(self, patches: Sequence[Path], folder: Path, digest: str, *, edits: bool) -> "Checkpoint":
+        """`stack`, if the patches do lead to `digest`."""
+        derived = self.stack(patches, folder, digest)
+        writer = EditsWriter(folder / EDITS_FILE, self.outline) if edits and len(patches) == 1 else None
         hashes = []
         with ExitStack() as stack:
             readers = [Reader(stack.enter_context(path.open("rb"))) for path in patches]
@@ -115,7 +114,6 @@ class Checkpoint:
                 reader.finish()
         if (found := self.outline.digest_of(hashes)) != digest:
             raise CorruptPatchError(f"the patch leads to digest {found}, not {digest}")
-        derived = Checkpoint(folder, self.outline, digest, depth)
         derived.edits = (self.digest, writer.finish()) if writer else None
         return derived
 
@@ -123,22 +121,14 @@ class Checkpoint:
         """None if there are too many to swap. The two must have the same tensors."""
         with self._editing:
             if self.edits is None or self.edits[0] != base.digest:
-                deque(self._compared(base, whole=False), 0)
-            edits = self.edits[1] if self.edits else None
-            return edits.replace(file=self.path / _EDITS_FILE) if edits else None
-
-    def _compared(self, base: "Checkpoint", *, whole: bool) -> Iterator[tuple[Block, Values]]:
-        """`values`, while the edits are written. Unless `whole`, they end when those are too many."""
-        self.edits = None
-        writer, own = EditsWriter(self.path / _EDITS_FILE, self.outline), self.values()
-        for (block, old), (_, new) in zip(base.values(), own, strict=True):
-            positions = differing(old, new)
-            writer.add(block, positions, pick(old, positions), pick(new, positions))
-            yield block, new
-            if writer.overflowed:
-                yield from own if whole else ()
-                break
-        self.edits = base.digest, writer.finish()
+                self.edits, writer = None, EditsWriter(self.path / EDITS_FILE, self.outline)
+                for (block, old), (_, new) in zip(base.values(), self.values(), strict=True):
+                    writer.compare(block, old, new)
+                    if writer.overflowed:
+                        break
+                self.edits = base.digest, writer.finish()
+            edits = self.edits[1]
+            return edits.replace(file=self.path / EDITS_FILE) if edits else None
 
     def fold(self) -> None:
         """Write the weights out whole, and let go of the patches."""
@@ -167,7 +157,7 @@ class Checkpoint:
         """Make `folder` a second name for the checkpoint, which engines load and which outlasts eviction."""
         self.fold()
         shutil.copytree(
-            self.path, folder, copy_function=os.link, dirs_exist_ok=True, ignore=lambda *_: [_EDITS_FILE]
+            self.path, folder, copy_function=os.link, dirs_exist_ok=True, ignore=lambda *_: [EDITS_FILE]
         )
 
 

@@ -77,8 +77,7 @@ def apply(old: Path, patch: Path, output: Path) -> None:
         read_base, hasher = _base_reader(base), Hasher(outline)
         for block in outline.blocks:
             values = read_base(block)
-            if change := reader.change(block):
-                change.apply(values)
+            reader.apply(block, values)
             hasher.update(raw(values))
             path, offset = places[block.tensor.name]
             with path.open("r+b") as shard:

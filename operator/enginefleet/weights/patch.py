@@ -17,7 +17,7 @@ from enginefleet.api.base import Model, describe
 from enginefleet.api.errors import CorruptPatchError
 from enginefleet.api.revision import Digest
 from enginefleet.weights import changes
-from enginefleet.weights.changes import Change
+from enginefleet.weights.changes import Change, Values
 from enginefleet.weights.outline import SIDE_FILE_PATTERN, Block, Outline, TensorSpec
 from enginefleet.weights.packing import MAX_HEADER_BYTES, pack, unpack
 
@@ -149,6 +149,10 @@ class Reader:
         """The block's change, if it has one. Every block has to be asked for or skipped, in order."""
         frame = self._take(block)
         return changes.decode(*frame, block) if frame else None
+
+    def apply(self, block: Block, values: Values) -> None:
+        if change := self.change(block):
+            change.apply(values)
 
     def skip(self, block: Block) -> None:
         self._take(block)

@@ -67,14 +67,13 @@ class Draft:
         self._hasher.update(data)
         self._appended += len(data)
 
-    def finish(self, base: Checkpoint | None = None) -> Checkpoint:
-        """If other processes wrote it, it is read once more. That pass also finds its edits from `base`."""
+    def finish(self) -> Checkpoint:
+        """If other processes wrote it, it is read once more."""
         if (size := self.file.stat().st_size - self.start) != self.outline.nbytes:
             raise CorruptCheckpointError(f"{size} bytes of weights arrived, not {self.outline.nbytes}")
         checkpoint = Checkpoint(self.folder, self.outline, self._hasher.hexdigest())
         if self._appended != size:
-            is_alike = base and base.outline.tensors == self.outline.tensors
-            checkpoint.digest = checkpoint.read_digest(base if is_alike else None)
+            checkpoint.digest = checkpoint.read_digest()
         return checkpoint
 
 
