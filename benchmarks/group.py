@@ -17,6 +17,7 @@ from tests.support.cluster import process_of
 from tests.support.stock import Stock
 
 ENGINES, HOST, PORT, NAME = 2, "127.0.0.1", 29500, "byhand"
+DENSE_SHARE = 0.5
 
 
 class ByHand:
@@ -75,13 +76,16 @@ def main():
         stocks = [Stock(process_of(pod)) for pod in cluster.engines()]
         by_hand = ByHand(stocks)
         fleet.publish(trainer.model, version=1)
-        by_hand.update(trainer.model)
-        for link, megabits, repeats in (("loopback", None, 5), ("1 Gbit/s", 1000, 3)):
+        for name, megabits, share, repeats in (
+            ("loopback", None, MAIN_SHARE, 15),
+            ("loopback, dense", None, DENSE_SHARE, 5),
+            ("1 Gbit/s", 1000, MAIN_SHARE, 3),
+        ):
             if megabits:
                 shape([], megabits)  # One link for all, since SGLang's ranks share an address.
             times = {"ours": [], "byHand": []}
-            for _ in range(repeats):
-                trainer.step(MAIN_SHARE)
+            for _ in range(1 + repeats):  # The first warms both ways up.
+                trainer.step(share)
                 settle()
                 times["ours"].append(timed(partial(fleet.publish, trainer.model, version=fleet.version + 1)))
                 published = [stock.checksums() for stock in stocks]
@@ -90,11 +94,11 @@ def main():
                 require(
                     [stock.checksums() for stock in stocks] == published, "the two ways give other weights"
                 )
-            row = figures[link] = {
-                f"{name}Ms": round(1000 * statistics.median(each)) for name, each in times.items()
+            row = figures[name] = {
+                f"{way}Ms": round(1000 * statistics.median(each[1:])) for way, each in times.items()
             }
             row["ratio"] = round(row["byHandMs"] / row["oursMs"], 2)
-            print(link, row, flush=True)
+            print(name, row, flush=True)
     report("group", figures["loopback"]["ratio"], links=figures)
 
 

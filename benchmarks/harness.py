@@ -1,5 +1,6 @@
 """Timing, links of a given speed, and the last line."""
 
+import gc
 import json
 import os
 import subprocess
@@ -20,6 +21,7 @@ def timed(work):
 
 def settle():
     """Wait for idle cores. Agents fold their patches in the background, which must not slow a baseline."""
+    gc.collect()  # Or freeing a training step's tensors would fall into some timings.
     for _ in range(30):
         if psutil.cpu_percent(0.3) < 15:
             return
