@@ -112,3 +112,10 @@ def test_waiting_for_absent_ranks_can_be_aborted_and_has_a_deadline(engine):
     engine.rendezvous = engine.rendezvous.replace(timeout_seconds=1)
     with pytest.raises(GroupFailedError, match="not all ranks arrived within 1 s"):
         engine.new_epoch().send(data)
+
+
+def test_a_rank_whose_buckets_have_another_size_does_not_join(engine):
+    channel = engine.new_epoch()
+    torch.distributed.PrefixStore(channel.epoch.key, engine.store).set("bucket", "1024")
+    with pytest.raises(GroupFailedError, match="another rank's 1024; give the trainer and the engines"):
+        channel.send(torch.zeros(1, dtype=torch.uint8))

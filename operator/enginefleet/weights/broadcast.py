@@ -86,7 +86,14 @@ class Channel(Communicator):
                 f"cannot reach the trainer at {host}:{meeting.master_port}: {error}"
             ) from None
         connection = dist.TCPStore(host, meeting.master_port, timeout=timedelta(seconds=self._seconds))
-        return dist.PrefixStore(self.epoch.key, connection)
+        store = dist.PrefixStore(self.epoch.key, connection)
+        # Trainers and engines are upgraded apart, and gloo ends a process that gets more than it expects.
+        if (agreed := int(store.compare_set("bucket", "", str(BUCKET_BYTES)))) != BUCKET_BYTES:
+            raise RuntimeError(
+                f"its buckets have {BUCKET_BYTES} bytes and another rank's {agreed}; "
+                "give the trainer and the engines the same release of enginefleet"
+            )
+        return store
 
     def _meet(self, store: dist.Store) -> None:
         """Wait for all ranks where that can be aborted, and no kernel spins on a serving GPU meanwhile."""
