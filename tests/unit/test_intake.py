@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from enginefleet.api.errors import CorruptCheckpointError, DiskFullError, GroupFailedError
+from enginefleet.transport.waiting import cancel
 from enginefleet.weights import intake
 from enginefleet.weights.checkpoint import FOLD_DEPTH
 from enginefleet.weights.edits import EditsReader, EditsWriter
@@ -21,6 +23,7 @@ from enginefleet.weights.reserves import BUCKET_BYTES
 from enginefleet.weights.store import Store
 from enginefleet_engine.agent.transfers import from_broadcast
 from enginefleet_engine.plugin.handover import Buckets
+from tests.support.cluster import eventually
 
 # Three buckets, with blocks that straddle them and end at odd places.
 SIZES = {"a": ("F32", 1001), "b": ("BF16", 8 * BLOCK_ELEMENTS + 3), "c": ("BF16", 7), "d": ("U8", 5)}
@@ -111,6 +114,26 @@ async def test_a_damaged_base_does_not_spoil_what_arrives(pod):
     os.truncate(second.path / "1.patch", 1000)
     assert not second.is_intact()
     assert (await pod.receive(changed(pod.data, 101), second)).is_intact()
+    (pod.base.path / "config.json").unlink()
+    assert (await pod.receive(changed(pod.data, 103), pod.base)).is_intact()
+
+
+async def test_a_cancelled_broadcast_leaves_no_file_behind(pod, monkeypatch):
+    store_against, began = intake.store_against, threading.Event()
+
+    def late(*arguments):
+        began.set()
+        time.sleep(0.1)
+        arguments[-1].mkdir(exist_ok=True)
+        return store_against(*arguments)
+
+    monkeypatch.setattr(intake, "store_against", late)
+    before = set(pod.base.path.parent.iterdir())
+    receiving = asyncio.create_task(pod.receive(changed(pod.data, 199), pod.base))
+    await asyncio.to_thread(began.wait)
+    await cancel(receiving)
+    await asyncio.sleep(0.2)
+    await asyncio.to_thread(eventually, lambda: set(pod.base.path.parent.iterdir()) <= before)
 
 
 async def test_nothing_is_kept_of_a_broadcast_that_breaks_off_or_has_other_content(pod):

@@ -18,6 +18,7 @@ from enginefleet.api.errors import (
     WrongBaseError,
 )
 from enginefleet.transport.calls import TRANSFER, Peer
+from enginefleet.transport.waiting import in_thread
 from enginefleet.weights import intake, stream
 from enginefleet.weights.checkpoint import FOLD_DEPTH, Checkpoint
 from enginefleet.weights.folder import read_folder
@@ -130,11 +131,8 @@ async def from_broadcast(
                 keep = partial(intake.store_against, blocks, base, folder)
             else:
                 keep = partial(intake.store_whole, blocks, outline, folder)
-            try:
-                checkpoint = await asyncio.to_thread(keep)
-            finally:
-                worker.shutdown(socket.SHUT_RDWR)  # Closing would not wake the thread.
-            _adopt(store, checkpoint, digest)
+            # Closing the socket would not wake the thread.
+            _adopt(store, await in_thread(keep, partial(worker.shutdown, socket.SHUT_RDWR)), digest)
 
 
 def _adopt(store: Store, checkpoint: Checkpoint, digest: str) -> Checkpoint:

@@ -14,6 +14,7 @@ from enginefleet.client.announcing import PATIENCE, Announcer
 from enginefleet.client.snapshot import Snapshot
 from enginefleet.client.supplier import Supplier
 from enginefleet.transport.calls import TRANSFER
+from enginefleet.transport.waiting import in_thread
 from enginefleet.weights.naming import Convert, Match, Pairs, match
 from enginefleet.weights.outline import Outline
 from enginefleet.weights.store import reporting_full_disk
@@ -134,11 +135,7 @@ async def _in_thread[T](work: Callable[[], T], gpu: int | None) -> T:
         with reporting_full_disk("the trainer's temporary folder has no room for the patch; set TMPDIR"):
             return work()
 
-    future = asyncio.ensure_future(asyncio.to_thread(run))
-    try:
-        return await asyncio.shield(future)
-    finally:
-        await asyncio.gather(future, return_exceptions=True)
+    return await in_thread(run)
 
 
 def _own_address(toward: str) -> str:

@@ -85,6 +85,18 @@ async def together[T](*runners: Coroutine[object, object, T]) -> list[T]:
         await cancel(*tasks)
 
 
+async def in_thread[T](work: Callable[[], T], hurry: Callable[[], object] = lambda: None) -> T:
+    """Even if cancelled, this ends only after the thread has. Then `hurry` is called first."""
+    future = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        await asyncio.wait([future])
+        return future.result()
+    finally:
+        if not future.done():
+            hurry()
+            await asyncio.gather(future, return_exceptions=True)
+
+
 async def cancel(*tasks: asyncio.Task[object]) -> None:
     for task in tasks:
         task.cancel()

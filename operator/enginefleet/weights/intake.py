@@ -31,10 +31,14 @@ def store_whole(blocks: Blocks, outline: Outline, folder: Path) -> Checkpoint:
 
 def store_against(blocks: Blocks, base: Checkpoint, folder: Path) -> Checkpoint:
     """The checkpoint lies in a subfolder, and has the digest of what arrived."""
-    outline, edited, hashes = base.outline, folder / "edited", []
+    outline, edited, unedited, hashes = base.outline, folder / "edited", folder / "whole", []
     edited.mkdir()
+    unedited.mkdir()
     writer = EditsWriter(edited / EDITS_FILE, outline)
-    checkpoint = base.stack([edited / EDITS_FILE], edited, digest="")
+    try:
+        checkpoint = base.stack([edited / EDITS_FILE], edited, digest="")
+    except FileNotFoundError:
+        return store_whole(blocks, outline, unedited)
     olds = _readable(base)
     for block, new in blocks:
         if (old := next(olds, None)) is not None:
@@ -46,10 +50,9 @@ def store_against(blocks: Blocks, base: Checkpoint, folder: Path) -> Checkpoint:
         checkpoint.digest, checkpoint.edits = outline.digest_of(hashes), (base.digest, writer.finish())
         return checkpoint
     writer.close()
-    (folder / "whole").mkdir()
     # The blocks that are still to come go first, because their sender waits.
     everything = chain([(block, new)], blocks, islice(checkpoint.values(), block.number))
-    whole = store_whole(everything, outline, folder / "whole")
+    whole = store_whole(everything, outline, unedited)
     whole.edits = (base.digest, None) if writer.overflowed else None
     return whole
 
