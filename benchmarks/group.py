@@ -21,7 +21,10 @@ DENSE_SHARE = 0.5
 
 
 class ByHand:
-    """SGLang's fastest way: one flat bucket, with running requests and caches kept."""
+    """SGLang's fastest way: one flat bucket, with running requests and caches kept.
+
+    Buckets of 8 to 64 MiB, each cast while the last is on its way, take 1.5 to 3.6 times as long.
+    """
 
     def __init__(self, stocks):
         self._stocks, self._pool = stocks, ThreadPoolExecutor(len(stocks))
@@ -98,7 +101,13 @@ def main():
                 f"{way}Ms": round(1000 * statistics.median(each[1:])) for way, each in times.items()
             }
             row["ratio"] = round(row["byHandMs"] / row["oursMs"], 2)
+            rounds = [hand / ours for ours, hand in zip(times["ours"], times["byHand"], strict=True)][1:]
+            row["spread"] = [round(min(rounds), 2), round(max(rounds), 2)]
             print(name, row, flush=True)
+        trainer.step(MAIN_SHARE)
+        by_hand.update(trainer.model)
+        for stock, before in zip(stocks, published, strict=True):
+            require(stock.checksums() != before, "the update by hand loads nothing")
     report("group", figures["loopback"]["ratio"], links=figures)
 
 

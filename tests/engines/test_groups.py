@@ -199,8 +199,15 @@ def test_scaling_up_and_down_during_a_publish_loop_fails_no_publish(served):
 @pytest.mark.slow
 def test_with_every_engine_lost_the_waiting_trainer_supplies_their_successors(served):
     version = served.publish()
-    served.cluster.kubectl("delete", "pods", "-l", "enginefleet.io/agent=policy", "--force")
-    time.sleep(1)
-    ((sample,),) = served.client.generate([[5, 6]], max_tokens=4, temperature=0, timeout=START_SECONDS)
-    assert sample.versions == [version] * 4
-    assert_made_by(sample, served.by_version)
+    with ThreadPoolExecutor() as pool:
+        options = {"max_tokens": 600, "ignore_eos": True, "timeout": START_SECONDS}
+        waiting = pool.submit(served.client.generate, [[5, 6]], **options)
+        eventually(lambda: served.client.pending().active)
+        for pod in served.cluster.engines():
+            for process in process_of(pod).children(recursive=True):
+                process.suspend()  # So that none ends the sample before it is gone.
+        assert not waiting.done()
+        served.cluster.kubectl("delete", "pods", "-l", "enginefleet.io/agent=policy", "--force")
+        ((sample,),) = waiting.result()
+    assert sample.versions == [version] * 600
+    assert_made_by(sample, served.by_version, greedy=False)
